@@ -1,0 +1,1 @@
+"""The study file, data, the encoder, training, inference and the study folder."""

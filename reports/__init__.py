@@ -1,0 +1,1 @@
+"""Views of a study folder: terminal tables and the MLflow record."""
