@@ -1,0 +1,47 @@
+"""A fitted combination of members' predictions."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tunesemble.core.metrics import SMALLEST_PROBABILITY
+
+TIE_BREAK = 1e-6  # the share of a vote that is left to the probabilities, too small to outweigh a member
+
+
+@dataclass(frozen=True)
+class Blend:
+    members: list[int]
+    coefficients: list[float]
+    # sum: of scores or probabilities. vote: of predicted classes. logistic: a softmax of log probabilities.
+    rule: Literal["sum", "vote", "logistic"] = "sum"
+    bias: list[float] | None = None  # one for each class, or one for scores
+
+    def apply(self, predictions: np.ndarray) -> np.ndarray:
+        """Combine the members' share of every model's predictions."""
+        return self.combine(predictions[self.members])
+
+    def combine(self, member_predictions: np.ndarray) -> np.ndarray:
+        # Member by member, because a matrix product rounds a row differently from one batch size to the next.
+        total = np.zeros(member_predictions.shape[1:]) + (self.bias or 0.0)
+        for coefficient, given in zip(self.coefficients, member_predictions, strict=True):
+            total += coefficient * _TERMS[self.rule](given.astype(np.float64))
+        return softmax(total) if self.rule == "logistic" else total
+
+
+def log_probabilities(probabilities: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits - logits.max(-1, keepdims=True))
+    return odds / odds.sum(-1, keepdims=True)
+
+
+def _ballots(probabilities: np.ndarray) -> np.ndarray:
+    chosen = probabilities.argmax(1)[:, None] == np.arange(probabilities.shape[1])
+    return (1 - TIE_BREAK) * chosen + TIE_BREAK * probabilities
+
+
+_TERMS = {"sum": lambda given: given, "vote": _ballots, "logistic": log_probabilities}

@@ -1,0 +1,173 @@
+"""The combiners compete out of fold: each one's whole selection is refitted without the rows it predicts."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tunesemble.core.intervals import interval, paired_interval, paired_jackknife
+from tunesemble.core.metrics import class_report
+from tunesemble.ensembling.blend import Blend
+from tunesemble.ensembling.combiners import COMBINERS, DEFAULT, fit_among
+from tunesemble.ensembling.ensemble import Ensemble
+from tunesemble.ensembling.optimism import selection_bias
+from tunesemble.ensembling.sample import Sample
+from tunesemble.ensembling.thresholds import best_threshold, needs_threshold, recentre
+
+ALL_ROWS = -1  # stands for the final fit among the folds: no row is in it, so none is left out
+EVERY_SIZE_UP_TO = 10  # beyond this, the limits in `by_size` double
+
+
+@dataclass(frozen=True)
+class Dev:
+    sample: Sample
+    folds: np.ndarray  # [rows]
+    usable: np.ndarray  # the models without NaN or infinity
+    pools: dict[int, np.ndarray] | None = None  # under a limit on the total, the models that each fit may use
+
+    @property
+    def fits(self) -> list[int]:
+        return [*np.unique(self.folds).tolist(), ALL_ROWS]
+
+    def pool(self, fold: int) -> np.ndarray:
+        return self.usable if self.pools is None else self.pools[fold]
+
+    def without(self, fold: int) -> Sample:
+        rows = np.flatnonzero(self.folds != fold)
+        sample = self.sample if len(rows) == len(self.folds) else self.sample.of_rows(rows)
+        return sample.of_models(self.pool(fold))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One combiner under one limit on members, fitted on all of dev."""
+
+    blend: Blend
+    threshold: float | None
+    in_sample: float
+    out_of_fold: float
+    predictions: np.ndarray  # out of fold, with each fold's threshold applied
+
+
+def hold_contest(dev: Dev, combiner: str, max_members: int) -> Ensemble:
+    sample = dev.sample
+    limit = min(max_members, len(dev.usable))
+    names = [name for name, each in COMBINERS.items() if sample.classes or not each.classes_only]
+    entries = dict(zip(names, _cross_fit(dev, [(name, limit) for name in names]), strict=True))
+
+    gains, errors = _against_default(sample, entries)
+    # The default's gain and error are both zero and it is listed first, so it keeps every tie.
+    index = int(np.argmax(gains - errors * (1 + 1e-9))) if combiner == "auto" else names.index(combiner)
+    name, winner = names[index], entries[names[index]]
+    corrected = winner.out_of_fold
+    if combiner == "auto":
+        reason = _reason(names, gains, errors, index)
+        contenders = (entry.predictions for entry in entries.values())
+        corrected -= sample.metric.sign * selection_bias(sample, contenders, index, errors)
+    else:
+        reason = f"{name} was asked for."
+
+    # The baseline is the best of all models, whether or not a limit on the total leaves room for it.
+    expert = _cross_fit(replace(dev, pools=None), [("expert", 1)])[0] if dev.pools else entries["expert"]
+    gain = paired_interval(
+        sample.metric.name, winner.predictions, expert.predictions, sample.labels, sample.groups
+    )
+    contest = {
+        "metric": sample.metric.name,
+        "table": [{"name": name, **_row(entry)} for name, entry in entries.items()],
+        "winner": name,
+        "reason": reason,
+        "dev": _interval(sample, winner),
+        "best_single": _best_single(dev, expert),
+        "gain": asdict(gain),
+        "bias_corrected": corrected,
+        "optimism": sample.metric.sign * (winner.in_sample - corrected),
+        "by_size": _by_size(dev, name, winner, limit),
+        "classes": class_report(winner.predictions, sample.labels) if sample.classes else None,
+        "excluded": np.setdiff1d(np.arange(sample.models), dev.usable).tolist(),
+    }
+    return Ensemble(name, winner.blend, sample.models, sample.classes, winner.threshold, contest)
+
+
+def _cross_fit(dev: Dev, settings: list[tuple[str, int]]) -> list[Entry]:
+    """An entry for each (combiner, limit). Folds are the outer loop, so one copy of the rows is in memory."""
+    blends: dict[tuple[str, int], dict[int, Blend]] = defaultdict(dict)
+    for fold in dev.fits if settings else []:
+        sample = dev.without(fold)
+        for name, limit in settings:
+            blends[name, limit][fold] = fit_among(name, sample, dev.pool(fold), limit)
+    return [_entry(dev, blends[setting]) for setting in settings]
+
+
+def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
+    sample, metric = dev.sample, dev.sample.metric
+    held_out = {fold: dev.folds == fold for fold in blends if fold != ALL_ROWS}
+    combined = np.empty(sample.predictions.shape[1:])
+    for fold, rows in held_out.items():
+        combined[rows] = blends[fold].combine(sample.predictions[np.ix_(blends[fold].members, rows)])
+
+    threshold, scorable = None, combined
+    if needs_threshold(sample):
+        threshold, scorable = best_threshold(metric.name, combined, sample.labels), combined.copy()
+        for rows in held_out.values():
+            from_other_folds = best_threshold(metric.name, combined[~rows], sample.labels[~rows])
+            scorable[rows] = recentre(combined[rows], from_other_folds)
+
+    final = blends[ALL_ROWS]
+    in_sample = metric.score(recentre(final.apply(sample.predictions), threshold), sample.labels)
+    return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), scorable)
+
+
+def _against_default(sample: Sample, entries: dict[str, Entry]) -> tuple[np.ndarray, np.ndarray]:
+    """Each entry's out-of-fold gain over the default, and the paired standard error of that gain."""
+    default = entries[DEFAULT].predictions
+    gains, errors, _ = np.transpose(
+        [
+            paired_jackknife(sample.metric.name, entry.predictions, default, sample.labels, sample.groups)
+            for entry in entries.values()
+        ]
+    )
+    return np.where(abs(gains) > 1e-9 * abs(entries[DEFAULT].out_of_fold) + 1e-15, gains, 0), errors
+
+
+def _reason(names: list[str], gains: np.ndarray, errors: np.ndarray, winner: int) -> str:
+    if names[winner] != DEFAULT:
+        return (
+            f"{names[winner]} beat the default, {DEFAULT}, by {gains[winner]:.2g} out of fold, "
+            f"more than the paired standard error of {errors[winner]:.2g}."
+        )
+    best = int(gains.argmax())
+    if gains[best] <= 0:
+        return f"{DEFAULT} is the default, and no other combiner scored better out of fold."
+    return (
+        f"{DEFAULT} is the default, and {names[best]} led it by only {gains[best]:.2g} out of fold, "
+        f"within the paired standard error of {errors[best]:.2g}."
+    )
+
+
+def _row(entry: Entry) -> dict[str, Any]:
+    return {"in_sample": entry.in_sample, "out_of_fold": entry.out_of_fold, "members": entry.blend.members}
+
+
+def _interval(sample: Sample, entry: Entry) -> dict[str, float]:
+    return asdict(interval(sample.metric.name, entry.predictions, sample.labels, sample.groups))
+
+
+def _best_single(dev: Dev, expert: Entry) -> dict[str, Any]:
+    (index,) = expert.blend.members
+    models = (dev.sample.predictions[model] for model in dev.usable)
+    return {
+        "index": index,
+        "in_sample": expert.in_sample,
+        **_interval(dev.sample, expert),
+        "threshold": expert.threshold,
+        "optimism": selection_bias(dev.sample, models, dev.usable.tolist().index(index)),
+    }
+
+
+def _by_size(dev: Dev, name: str, winner: Entry, limit: int) -> list[dict[str, Any]]:
+    doubling = (EVERY_SIZE_UP_TO << power for power in range(limit.bit_length()))
+    sizes = [size for size in (*range(1, EVERY_SIZE_UP_TO), *doubling) if size < limit]
+    entries = [*_cross_fit(dev, [(name, size) for size in sizes]), winner]
+    return [{"limit": size, **_row(entry)} for size, entry in zip([*sizes, limit], entries, strict=True)]

@@ -1,0 +1,135 @@
+"""The entry points: fit an ensemble for one task, or for several under a shared limit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tunesemble.core.errors import InputError, nearest
+from tunesemble.core.intervals import group_codes
+from tunesemble.core.metrics import METRICS
+from tunesemble.ensembling.arrays import finite_models, read_problem
+from tunesemble.ensembling.combiners import COMBINERS
+from tunesemble.ensembling.contest import Dev, hold_contest
+from tunesemble.ensembling.ensemble import Ensemble
+from tunesemble.ensembling.folds import assign_folds
+from tunesemble.ensembling.pool import choose_pool
+from tunesemble.ensembling.sample import Sample
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One task's arguments to `fit`. A model that serves several tasks has the same name in each."""
+
+    names: list[str]
+    predictions: ArrayLike
+    labels: ArrayLike
+    metric: str = "accuracy"
+    groups: ArrayLike | None = None
+
+
+def fit(
+    predictions: ArrayLike,
+    labels: ArrayLike,
+    metric: str = "accuracy",
+    *,
+    groups: ArrayLike | None = None,
+    combiner: str = "auto",
+    max_members: int = 5,
+    folds: int = 5,
+    seed: int = 0,
+) -> Ensemble:
+    """Choose at most `max_members` models and a way to combine them.
+
+    `predictions` is models x rows x classes of probabilities, or models x rows of scores or of the
+    probability of class 1. Rows that share a value in `groups` never cross a fold or a resample. A model
+    that predicts NaN or infinity is no candidate, and is listed in `contest["excluded"]`.
+    """
+    _check_options(combiner, max_members, folds, seed)
+    dev = _read(Problem([], predictions, labels, metric, groups), combiner, folds, seed, {})
+    return hold_contest(dev, combiner, max_members)
+
+
+def fit_tasks(
+    problems: dict[str, Problem],
+    *,
+    max_total: int | None = None,
+    combiner: str = "auto",
+    max_members: int = 5,
+    folds: int = 5,
+    seed: int = 0,
+) -> dict[str, Ensemble]:
+    """`fit` for each task, using at most `max_total` distinct models among them all."""
+    _check_options(combiner, max_members, folds, seed)
+    if max_total is not None:
+        _require_whole("max_total", max_total, 1)
+    distinct = {name for problem in problems.values() for name in problem.names}
+    if max_total is not None and max_total >= min(len(distinct), max_members * len(problems)):
+        max_total = None
+
+    devs: dict[str, Dev] = {}
+    fold_of_group: dict[str, int] = {}
+    for task, problem in sorted(problems.items()):
+        with _naming(task):
+            # Tasks that choose their models together must also leave a group out together.
+            devs[task] = _read(problem, combiner, folds, seed, fold_of_group if max_total else {})
+            if not len(set(problem.names)) == len(problem.names) == devs[task].sample.models:
+                raise InputError(f"names must be {devs[task].sample.models} different names, one a model.")
+    if max_total:
+        devs = _with_pools(devs, problems, max_members, max_total)
+    return {task: hold_contest(devs[task], combiner, max_members) for task in problems}
+
+
+def _with_pools(
+    devs: dict[str, Dev], problems: dict[str, Problem], max_members: int, max_total: int
+) -> dict[str, Dev]:
+    """The shared pool is chosen again without each fold, so that out-of-fold scores pay for that choice."""
+    names = {task: [problems[task].names[model] for model in dev.usable] for task, dev in devs.items()}
+    pools: dict[str, dict[int, np.ndarray]] = {task: {} for task in devs}
+    for fold in sorted({fold for dev in devs.values() for fold in dev.fits}):
+        samples = {task: dev.without(fold) for task, dev in devs.items()}
+        chosen = choose_pool(samples, names, max_members, max_total)
+        for task, dev in devs.items():
+            pools[task][fold] = dev.usable[[name in chosen for name in names[task]]]
+    return {task: replace(dev, pools=pools[task]) for task, dev in devs.items()}
+
+
+def _read(problem: Problem, combiner: str, folds: int, seed: int, fold_of_group: dict[str, int]) -> Dev:
+    if problem.metric not in METRICS:
+        raise InputError(f"Unknown metric {problem.metric!r}. {nearest(str(problem.metric), METRICS)}")
+    metric = METRICS[problem.metric]
+    if combiner != "auto" and COMBINERS[combiner].classes_only and metric.kind == "regression":
+        raise InputError(f"The combiner {combiner} votes on classes, so it cannot combine scores.")
+    predictions, labels = read_problem(problem.predictions, problem.labels, metric)
+    usable = finite_models(predictions)
+    if not len(usable):
+        raise InputError("Every model's predictions contain NaN or infinity.")
+    codes = group_codes(problem.groups, len(labels))
+    fold_of_row = assign_folds(codes, problem.groups, folds, seed, fold_of_group)
+    if len(np.unique(fold_of_row)) < 2:
+        raise InputError("Scoring out of fold needs at least two rows, in different groups.")
+    return Dev(Sample(predictions, labels, metric, codes, seed), fold_of_row, usable)
+
+
+def _check_options(combiner: str, max_members: int, folds: int, seed: int) -> None:
+    if combiner != "auto" and combiner not in COMBINERS:
+        raise InputError(f"Unknown combiner {combiner!r}. {nearest(str(combiner), ['auto', *COMBINERS])}")
+    _require_whole("max_members", max_members, 1)
+    _require_whole("folds", folds, 2)
+    _require_whole("seed", seed, 0)
+
+
+def _require_whole(name: str, value: int, least: int) -> None:
+    if not isinstance(value, Integral) or value < least:
+        raise InputError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+
+
+@contextmanager
+def _naming(task: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Task {task}: {error}") from None
