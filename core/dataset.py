@@ -76,9 +76,12 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame]) -> _
         files.names[role] = source_name(source)
         labelled = role != "test"
         require = (task.id, task.group) if labelled else (task.id,)
-        rows = read_rows(source, task, given.encoding, labelled=labelled, require=require)
-        if labelled:
-            rows, files.skipped[role] = drop_blank(rows, files.names[role])
+        try:
+            rows = read_rows(source, task, given.encoding, labelled=labelled, require=require)
+            if labelled:
+                rows, files.skipped[role] = drop_blank(rows, files.names[role])
+        except InputError as error:
+            raise InputError(f"tasks.{name}.{role}: {error}") from None
         files.rows[role] = rows
     return files
 
@@ -108,9 +111,11 @@ def _require_rows(role: str, files: _Files, division: Division) -> None:
         lost = [
             f" {d['rows']} were dropped because {d['why']}." for d in division.dropped if d["split"] == role
         ]
+        groups = f" and values of {files.task.group!r}," if files.task.group else ""
         raise InputError(
             f"{files.names.get(role, files.names['train'])}: too few rows. {files.task.name} is left with "
-            f"{count} for {role} and needs {MIN_ROWS[role]}.{''.join(lost)} Add rows or change `split`."
+            f"{count} for {role} and needs {MIN_ROWS[role]}.{''.join(lost)} "
+            f"Add rows{groups} or change `split`."
         )
 
 

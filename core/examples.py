@@ -32,7 +32,8 @@ TEXT_COLUMNS = ("text_a", "text_b")
 
 def read_labelled(source: Source, task: Task, encoding: str = "utf-8") -> tuple[pd.DataFrame, int]:
     """The examples in file order, and how many rows were skipped for want of a label or any text."""
-    rows, skipped = drop_blank(read_rows(source, task, encoding, labelled=True), source_name(source))
+    rows = read_rows(source, task, encoding, labelled=True)
+    rows, skipped = drop_blank(rows, source_name(source))
     if task.classes and len(unknown := rows[class_indices(rows["label"], task.classes).isna()]):
         raise unknown_class(unknown["written"], task.classes, source_name(source))
     return to_examples(rows, task), len(skipped)
@@ -75,10 +76,11 @@ def read_rows(
 
 
 def drop_blank(rows: pd.DataFrame, name: str) -> tuple[pd.DataFrame, pd.Index]:
-    """The rows that have a label and some text, and the lines of the others."""
-    usable = rows["label"].notna() & (rows.filter(TEXT_COLUMNS) != "").any(axis=1)
+    """The rows that have a label and some text, and the lines of the others, such as a row of totals."""
+    labelled = rows["label"].notna()
+    usable = labelled & (rows.filter(TEXT_COLUMNS) != "").any(axis=1)
     if not usable.any():
-        raise InputError(f"{name}: no row has both a text and a label")
+        raise InputError(f"{name}: every {'labelled text' if labelled.any() else 'label'} is blank")
     return rows[usable], rows.index[~usable]
 
 

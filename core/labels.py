@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from tunesemble.core.errors import InputError, nearest
@@ -42,7 +41,7 @@ def _parse_numbers(written: pd.Series, name: str) -> pd.Series:
     cells = written.str.strip().str.replace("\N{MINUS SIGN}", "-")
     cells = cells[~cells.str.lower().isin({"", *MISSING_MARKS})]
     numbers = cells.where(cells.str.fullmatch(_NUMBER)).str.replace(",", ".").astype("float64")
-    if len(bad := cells[~np.isfinite(numbers)]):
+    if len(bad := cells[~(numbers.abs() < 1e38)]):  # training is in float32
         raise InputError(
             f"{locate(name, bad)}: the label {bad.iloc[0][:60]!r} is not a plain finite number. "
             "Correct it, or use kind: classification if the labels are classes."
@@ -75,8 +74,8 @@ def class_indices(keys: pd.Series, classes: Sequence[str]) -> pd.Series:
 
 def unknown_class(written: pd.Series, classes: Sequence[str], name: str) -> InputError:
     """The error for these rows, whose classes the model cannot predict."""
-    label = written.sort_index().iloc[0].strip()[:60]
+    label = written.iloc[0].strip()[:60]
     return InputError(
-        f"{locate(name, written.sort_index())}: the class {label!r} is not in the training data "
-        f"({len(written)} such rows). {nearest(label, classes[:50])}"
+        f"{locate(name, written)}: the class {label!r} is not in the training data "
+        f"(rows of unknown classes: {len(written)}). {nearest(label, classes[:50])}"
     )

@@ -1,6 +1,5 @@
 """The `tasks` and `split` sections of the study file: where the data is and how to divide it."""
 
-import codecs
 import unicodedata
 from typing import Any, Literal, Self
 
@@ -18,7 +17,7 @@ Size = Literal["auto"] | int | float
 
 def fold(text: str) -> str:
     """The form in which column names, labels, groups and examples are compared."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 class TaskSource(Section):
@@ -65,7 +64,7 @@ class TaskSource(Section):
     @classmethod
     def _known_encoding(cls, given: str) -> str:
         try:
-            codecs.lookup(given)
+            "".encode(given)
         except LookupError:
             raise ValueError(f"unknown encoding {given!r}. Try utf-8, utf-16 or cp1252.") from None
         return given

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO, TypeAlias
 
 import pandas as pd
 import pyarrow.parquet as pq
@@ -17,11 +17,12 @@ from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.files import open_bytes
 from tunesemble.core.sources import fold
 
-Source = str | os.PathLike | pd.DataFrame
+Source: TypeAlias = str | os.PathLike | pd.DataFrame
 
 MAX_FIELD_CHARS = 1_000_000
 HEADER_LINES = 100  # how far down a header, or a JSON key, is looked for
 DELIMITERS = "\t,;|"
+_TOO_LONG = f"over the limit of {MAX_FIELD_CHARS:,} characters"
 _NO_DELIMITER = "\x1f"
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -69,9 +70,7 @@ def read_chunks(
         for column, cells in chunk.items():
             too_long = cells[cells.str.len() > MAX_FIELD_CHARS]
             if len(too_long):
-                raise InputError(
-                    f"{locate(name, too_long)}: {column!r} exceeds the limit of {MAX_FIELD_CHARS:,} characters"
-                )
+                raise InputError(f"{locate(name, too_long)}: {column!r} is {_TOO_LONG}")
         yield chunk
 
 
@@ -84,12 +83,16 @@ def _file_chunks(name: str, columns: Columns, encoding: str, chunk_rows: int) ->
         if signature == b"PAR1":
             yield from _parquet_chunks(file, name, columns, chunk_rows)
             return
+        text = io.TextIOWrapper(file, encoding)
         try:
-            yield from _text_chunks(io.TextIOWrapper(file, encoding), name, columns, chunk_rows)
-        except UnicodeDecodeError as error:
-            near = error.object[max(error.start - 20, 0) : error.end + 20]
+            yield from _text_chunks(text, name, columns, chunk_rows)
+        except UnicodeDecodeError:
+            # The decoder works in blocks, so its error has no line.
+            text.seek(0)
+            text.reconfigure(errors="replace")
+            line = next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
             raise InputError(
-                f"{name}: not {encoding} text near {near!r}. "
+                f"{name}, line {line}: not {encoding} text. "
                 "Save it as UTF-8, or set `encoding` (such as cp1252 or utf-16)."
             ) from None
 
@@ -127,7 +130,8 @@ def _text_chunks(text: TextIO, name: str, columns: Columns, chunk_rows: int) -> 
         raise InputError(f"{name}: the file is empty")
     if start.startswith("[") and start[1:].lstrip().startswith("{"):
         raise InputError(f"{name}: this is one JSON array. Write JSON Lines: one object on each line.")
-    read = _json_rows if start.startswith("{") else _delimited_rows
+    is_json = any(line.startswith('{"') and line.rstrip().endswith("}") for line in head[:2])
+    read = _json_rows if is_json or start.startswith("{") else _delimited_rows
     found, rows = read(text, head, name, columns)
     while batch := list(islice(rows, chunk_rows)):
         lines = pd.Index([line for line, _ in batch], name="line")
@@ -189,7 +193,7 @@ def _delimited_rows(text: TextIO, head: list[str], name: str, columns: Columns) 
     header_line, delimiter, header = _find_header(head, columns)
     found = columns.find(header, f"{name}, line {header_line}")
     width = len(header)
-    unquoted = delimiter == "\t" and _has_stray_quotes(_lines(text, header_line), width)
+    unquoted = delimiter == "\t" and _has_stray_quotes(_lines(text, header_line), header)
     reader = _reader(_lines(text, header_line), delimiter, unquoted)
 
     def rows() -> Iterator[tuple[int, list[str]]]:
@@ -207,7 +211,7 @@ def _delimited_rows(text: TextIO, head: list[str], name: str, columns: Columns) 
                 line = header_line + reader.line_num + 1
         except csv.Error as error:
             if "limit" in str(error):
-                cause = f"a field is over the limit of {MAX_FIELD_CHARS:,} characters, or a quote is unclosed"
+                cause = f"a field is {_TOO_LONG}, or a quote is unclosed"
             else:
                 cause = 'a quote is unclosed or stray. Quote the whole value, and write " inside it as ""'
             raise InputError(f"{name}, line {line}: {cause}.") from None
@@ -242,28 +246,29 @@ def _find_header(head: list[str], columns: Columns) -> tuple[int, str, list[str]
             cells = _split_line(line, delimiter) or line.split(delimiter)
             names = {fold(cell[:1000]) for cell in cells} - {""}
             candidate = (number, delimiter if len(cells) > 1 else _NO_DELIMITER, cells)
-            if required <= names and (len(names) > 1 or not _is_title(head[number:], required | optional)):
+            if required <= names and (len(names) > 1 or not _is_title(head[number:], required)):
                 return candidate
             # With no match, the error should list the likeliest header: the first line that splits.
             candidates.append(((len(names & (required | optional)), len(names) > 1, -number), candidate))
     return max(candidates)[1]
 
 
-def _is_title(below: list[str], wanted: set[str]) -> bool:
+def _is_title(below: list[str], required: set[str]) -> bool:
     """A lone "Review" may be a title above "id,review", rather than the header of a one-column file."""
     line = next((line for line in below if line.strip(DELIMITERS + " \n")), "")
     splits = (_split_line(line, delimiter) or [] for delimiter in DELIMITERS)
-    return any(len(cells) > 1 and wanted & set(map(fold, cells)) for cells in splits)
+    return any(len(cells) > 1 and required <= set(map(fold, cells)) for cells in splits)
 
 
-def _has_stray_quotes(lines: Iterable[str], width: int) -> bool:
+def _has_stray_quotes(lines: Iterable[str], header: list[str]) -> bool:
     """Whether a TSV was written without quoting: every line is a whole row, yet some quote is unmatched.
 
     Read as quoted, such a file would lose every row between one stray quote and the next.
     """
+    tabs = "\t".join(header).rstrip().count("\t")
     stray = False
     for line in lines:
-        if line.count("\t") < width - 1 and line.strip():
+        if line.count("\t") < tabs and line.strip():
             return False
         stray = stray or ('"' in line and _split_line(line, "\t") is None)
     return stray
