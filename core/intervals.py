@@ -6,6 +6,7 @@ a percentile bootstrap needs thousands.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,6 +31,8 @@ def interval(
     units = group_codes(groups, np.size(labels))
     score, error, blocks = jackknife(METRICS[metric].scorer(predictions, labels), units)
     least, most = METRICS[metric].bounds
+    if blocks == 1:
+        return Interval(score, float(least), float(most))
     quantile = _t_quantile(blocks)
     if np.isinf(most):
         # A loss is skewed to the right, and nearer to normal on a log scale.
@@ -76,7 +79,7 @@ def jackknife(statistic: Scorer, units: np.ndarray) -> tuple[float, float, int]:
     whole = statistic(np.ones(rows))
     blocks = min(count, int(np.clip(ROW_VISITS // rows, FEWEST_BLOCKS, MOST_BLOCKS)))
     if blocks == 1:
-        return whole, 0.0, 1
+        return whole, np.inf, 1  # one group says nothing of how groups vary
     block_of_row = (np.random.default_rng(0).permutation(count) % blocks)[units]
     without = [statistic((block_of_row != block).astype(np.float64)) for block in range(blocks)]
     return whole, float(np.sqrt((blocks - 1) * np.var(without))), blocks
@@ -88,9 +91,12 @@ def group_codes(groups: ArrayLike | None, rows: int) -> np.ndarray:
         raise InputError("There are no rows to score.")
     if groups is None:
         return np.arange(rows)
-    values = groups.tolist() if hasattr(groups, "tolist") else groups
+    values: Any = groups.tolist() if hasattr(groups, "tolist") else groups
     numbers: dict[object, int] = {}
-    codes = np.array([numbers.setdefault(value, len(numbers)) for value in values])  # type: ignore[union-attr]
+    try:
+        codes = np.array([numbers.setdefault(value, len(numbers)) for value in values])
+    except TypeError:
+        raise InputError("groups must be a flat list of names or numbers, one for each row.") from None
     if len(codes) != rows:
         raise InputError(f"groups must have one value for each of the {rows} rows, not {len(codes)}.")
     return codes

@@ -46,7 +46,7 @@ def _accuracy(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
 
 def _log_loss(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
     of_truth = probabilities[np.arange(len(labels)), labels]
-    return _mean_of(-np.log(np.maximum(of_truth, SMALLEST_PROBABILITY)))
+    return _mean_of(-np.log(of_truth.clip(SMALLEST_PROBABILITY, 1)))
 
 
 def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
@@ -82,13 +82,13 @@ def _from_counts(formula: Callable[..., np.ndarray]) -> Callable[[np.ndarray, np
     return prepare
 
 
-def _levels(values: np.ndarray) -> np.ndarray:
+def tie_levels(values: np.ndarray) -> np.ndarray:
     """Each value's position among the distinct values, so that ties share a level."""
     return np.unique(values, return_inverse=True)[1]
 
 
 def _average_precision(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
-    levels = _levels(-probabilities[:, 1])
+    levels = tie_levels(-probabilities[:, 1])
 
     def score(weights: np.ndarray) -> float:
         positives = np.bincount(levels, weights * labels)
@@ -114,13 +114,14 @@ def _pearson(scores: np.ndarray, labels: np.ndarray) -> Scorer:
     return lambda weights: _correlation(scores, labels, weights)
 
 
-def _spearman(scores: np.ndarray, labels: np.ndarray) -> Scorer:
-    def ranks(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        tied = np.bincount(levels, weights)
-        return (tied.cumsum() - tied / 2)[levels]
+def mid_ranks(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    tied = np.bincount(levels, weights)
+    return (tied.cumsum() - tied / 2)[levels]
 
-    first, second = _levels(scores), _levels(labels)
-    return lambda weights: _correlation(ranks(first, weights), ranks(second, weights), weights)
+
+def _spearman(scores: np.ndarray, labels: np.ndarray) -> Scorer:
+    first, second = tie_levels(scores), tie_levels(labels)
+    return lambda weights: _correlation(mid_ranks(first, weights), mid_ranks(second, weights), weights)
 
 
 def _rmse(scores: np.ndarray, labels: np.ndarray) -> Scorer:

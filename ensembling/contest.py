@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tunesemble.core.intervals import interval, paired_interval, paired_jackknife
+from tunesemble.core.intervals import interval, paired_interval
 from tunesemble.core.metrics import class_report
 from tunesemble.ensembling.blend import Blend
-from tunesemble.ensembling.combiners import COMBINERS, DEFAULT, fit_among
+from tunesemble.ensembling.combiners import COMBINERS, fit_among
 from tunesemble.ensembling.ensemble import Ensemble
+from tunesemble.ensembling.losses import smooth_loss
 from tunesemble.ensembling.optimism import selection_bias
 from tunesemble.ensembling.sample import Sample
 from tunesemble.ensembling.thresholds import best_threshold, needs_threshold, recentre
+from tunesemble.ensembling.verdict import judge
 
 ALL_ROWS = -1  # stands for the final fit among the folds: no row is in it, so none is left out
 EVERY_SIZE_UP_TO = 10  # beyond this, the limits in `by_size` double
@@ -47,6 +49,7 @@ class Entry:
     threshold: float | None
     in_sample: float
     out_of_fold: float
+    loss: float  # the smooth loss out of fold, which no threshold touches
     predictions: np.ndarray  # out of fold, with each fold's threshold applied
 
 
@@ -56,17 +59,15 @@ def hold_contest(dev: Dev, combiner: str, max_members: int) -> Ensemble:
     names = [name for name, each in COMBINERS.items() if sample.classes or not each.classes_only]
     entries = dict(zip(names, _cross_fit(dev, [(name, limit) for name in names]), strict=True))
 
-    gains, errors = _against_default(sample, entries)
-    # The default's gain and error are both zero and it is listed first, so it keeps every tie.
-    index = int(np.argmax(gains - errors * (1 + 1e-9))) if combiner == "auto" else names.index(combiner)
-    name, winner = names[index], entries[names[index]]
-    corrected = winner.out_of_fold
+    bias = 0.0
     if combiner == "auto":
-        reason = _reason(names, gains, errors, index)
-        contenders = (entry.predictions for entry in entries.values())
-        corrected -= sample.metric.sign * selection_bias(sample, contenders, index, errors)
+        predictions = {name: entry.predictions for name, entry in entries.items()}
+        name, reason, margins = judge(sample, predictions, {name: entries[name].loss for name in names})
+        bias = selection_bias(sample, predictions.values(), names.index(name), margins)
     else:
-        reason = f"{name} was asked for."
+        name, reason = combiner, f"{combiner} was asked for."
+    winner = entries[name]
+    corrected = winner.out_of_fold - sample.metric.sign * bias
 
     # The baseline is the best of all models, whether or not a limit on the total leaves room for it.
     expert = _cross_fit(replace(dev, pools=None), [("expert", 1)])[0] if dev.pools else entries["expert"]
@@ -116,34 +117,8 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
 
     final = blends[ALL_ROWS]
     in_sample = metric.score(recentre(final.apply(sample.predictions), threshold), sample.labels)
-    return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), scorable)
-
-
-def _against_default(sample: Sample, entries: dict[str, Entry]) -> tuple[np.ndarray, np.ndarray]:
-    """Each entry's out-of-fold gain over the default, and the paired standard error of that gain."""
-    default = entries[DEFAULT].predictions
-    gains, errors, _ = np.transpose(
-        [
-            paired_jackknife(sample.metric.name, entry.predictions, default, sample.labels, sample.groups)
-            for entry in entries.values()
-        ]
-    )
-    return np.where(abs(gains) > 1e-9 * abs(entries[DEFAULT].out_of_fold) + 1e-15, gains, 0), errors
-
-
-def _reason(names: list[str], gains: np.ndarray, errors: np.ndarray, winner: int) -> str:
-    if names[winner] != DEFAULT:
-        return (
-            f"{names[winner]} beat the default, {DEFAULT}, by {gains[winner]:.2g} out of fold, "
-            f"more than the paired standard error of {errors[winner]:.2g}."
-        )
-    best = int(gains.argmax())
-    if gains[best] <= 0:
-        return f"{DEFAULT} is the default, and no other combiner scored better out of fold."
-    return (
-        f"{DEFAULT} is the default, and {names[best]} led it by only {gains[best]:.2g} out of fold, "
-        f"within the paired standard error of {errors[best]:.2g}."
-    )
+    (loss,) = smooth_loss(replace(sample, predictions=combined[None]))([], np.array([0]))
+    return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), loss, scorable)
 
 
 def _row(entry: Entry) -> dict[str, Any]:

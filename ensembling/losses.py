@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tunesemble.core.metrics import macro_f1_of_counts, matthews_of_counts
+from tunesemble.core.metrics import macro_f1_of_counts, matthews_of_counts, mid_ranks, tie_levels
 from tunesemble.ensembling.sample import Sample
 
 # (models picked so far, with repeats; candidates) -> the loss of the mean after adding each candidate
@@ -96,7 +96,7 @@ def _of_decisions(sample: Sample, merit: Callable[[np.ndarray], np.ndarray]) -> 
     """`merit` scores the predicted classes [candidates, rows]."""
 
     def of_sums(sums: np.ndarray, terms: int) -> np.ndarray:
-        # A running maximum over whole rows of candidates is several times faster than argmax over few classes.
+        # A running maximum is several times faster than argmax over a few classes.
         best, decisions = sums[:, :, 0].copy(), np.zeros(sums.shape[:2], np.int32)
         for index in range(1, sums.shape[2]):
             column = sums[:, :, index].copy()
@@ -125,10 +125,27 @@ def _of_counts(sample: Sample, formula: Callable[..., np.ndarray]) -> Loss:
     return _of_decisions(sample, merit)
 
 
-def _one_at_a_time(sample: Sample) -> Loss:
+def _average_precision(sample: Sample) -> Loss:
     return _in_chunks(
         sample.predictions, lambda sums, terms: 1 - np.array([sample.merit(each) for each in sums])
     )
+
+
+def _spearman(sample: Sample) -> Loss:
+    rows = len(sample.labels)
+    label_ranks = mid_ranks(tie_levels(sample.labels), np.ones(rows)) - rows / 2
+    positions = np.arange(rows) - (rows - 1) / 2
+    variances = (label_ranks @ label_ranks) * (positions @ positions)
+
+    def of_sums(sums: np.ndarray, terms: int) -> np.ndarray:
+        # Without ties, a candidate's ranks are just its positions once sorted. With them, the metric decides.
+        losses = _one_minus_ratio(label_ranks.take(sums.argsort(1)) @ positions, variances)
+        ordered = np.sort(sums, 1)
+        for tied in np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).any(1)):
+            losses[tied] = 1 - sample.merit(sums[tied])
+        return losses
+
+    return _in_chunks(sample.predictions, of_sums)
 
 
 SMOOTH_LOSSES = {"pearson": _pearson, "spearman": _pearson, "rmse": _squared_error}
@@ -137,6 +154,6 @@ METRIC_LOSSES: dict[str, Callable[[Sample], Loss]] = {
     "accuracy": _accuracy,
     "macro_f1": lambda sample: _of_counts(sample, macro_f1_of_counts),
     "matthews": lambda sample: _of_counts(sample, matthews_of_counts),
-    "average_precision": _one_at_a_time,
-    "spearman": _one_at_a_time,
+    "average_precision": _average_precision,
+    "spearman": _spearman,
 }
