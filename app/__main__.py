@@ -1,0 +1,3 @@
+from tunesemble.cli import main
+
+main()

@@ -1,0 +1,164 @@
+"""The command line. Results go to standard output and progress to standard error."""
+
+import json
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from tunesemble import api
+from tunesemble.core.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Search hyperparameters for fine-tuning BERT on your text tasks, and export the best ensemble.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Study = Annotated[str, typer.Argument(metavar="STUDY", help="A study file.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A study folder.")]
+Export = Annotated[str, typer.Argument(metavar="EXPORT", help="An export folder.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A table with the task's text columns.")]
+Out = Annotated[
+    str | None, typer.Option("--out", metavar="DIR", help="The study folder; by default runs/NAME.")
+]
+Set = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a dotted key of the study.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Task = Annotated[str | None, typer.Option("--task", "-t", help="Needed if the export has several.")]
+Encoding = Annotated[str, typer.Option(help="The file's text encoding.")]
+Holdout = Annotated[
+    bool, typer.Option(help="--no-holdout leaves the holdout sealed while you are still iterating.")
+]
+
+
+def _print(result: dict[str, Any], as_json: bool, view: str) -> None:
+    if as_json:
+        print(json.dumps(result, indent=1))
+        return
+    from tunesemble.reports import terminal
+
+    getattr(terminal, f"show_{view}")(result)
+
+
+@app.command()
+def demo(out: Out = None, changes: Set = None, as_json: Json = False) -> None:
+    """Run the whole flow on a bundled sample with a tiny encoder."""
+    _print(api.demo(out=out, set=changes or ()), as_json, "summary")
+
+
+@app.command()
+def check(study: Study, out: Out = None, changes: Set = None, as_json: Json = False) -> None:
+    """Validate a study and describe its data."""
+    _print(api.check(study, out=out, set=changes or ()), as_json, "check")
+
+
+@app.command()
+def train(study: Study, out: Out = None, changes: Set = None, as_json: Json = False) -> None:
+    """Train one recipe in this process, without Ray."""
+    _print(api.train(study, out=out, set=changes or ()), as_json, "training")
+
+
+@app.command()
+def run(
+    study: Study, out: Out = None, changes: Set = None, holdout: Holdout = True, as_json: Json = False
+) -> None:
+    """Search, ensemble and export. Run again to resume or extend."""
+    _print(api.run(study, out=out, set=changes or (), holdout=holdout), as_json, "summary")
+
+
+@app.command()
+def search(study: Study, out: Out = None, changes: Set = None, as_json: Json = False) -> None:
+    """Run trials until the budget is spent."""
+    _print(api.search(study, out=out, set=changes or ()), as_json, "status")
+
+
+@app.command()
+def ensemble(
+    folder: Folder,
+    combiner: Annotated[str | None, typer.Option(help="Force this combiner, or auto.")] = None,
+    max_members: Annotated[int | None, typer.Option(help="Most checkpoints for one task.")] = None,
+    max_total: Annotated[int | None, typer.Option(help="Most checkpoints in all.")] = None,
+    folds: Annotated[int | None, typer.Option(help="Folds of dev.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Choose each task's ensemble, without training."""
+    result = api.ensemble(
+        folder, combiner=combiner, max_members=max_members, max_total=max_total, folds=folds
+    )
+    _print(result, as_json, "selection")
+
+
+@app.command()
+def export(folder: Folder, holdout: Holdout = True, as_json: Json = False) -> None:
+    """Export the ensemble, score it and predict the test files."""
+    _print(api.export(folder, holdout=holdout), as_json, "summary")
+
+
+@app.command()
+def distill(folder: Folder, changes: Set = None, holdout: Holdout = True, as_json: Json = False) -> None:
+    """Train one multitask model from the exported ensemble."""
+    _print(api.distill(folder, set=changes or (), holdout=holdout), as_json, "distillation")
+
+
+@app.command()
+def status(folder: Folder, as_json: Json = False) -> None:
+    """Show the trials and each task's leader."""
+    _print(api.status(folder), as_json, "status")
+
+
+@app.command()
+def ui(
+    folder: Folder,
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = False,
+) -> None:
+    """Serve the MLflow UI on this study."""
+    api.ui(folder, port=port, browser=browser)
+
+
+@app.command()
+def predict(
+    export: Export,
+    file: File,
+    task: Task = None,
+    out: Annotated[str, typer.Option("--out", "-o", help="The CSV to write; - is standard output.")] = "-",
+    submission: Annotated[
+        str | None, typer.Option(help="Write the CS224N format instead: sst, para or sts.")
+    ] = None,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Predict every row of a file, in input order."""
+    api.predict(export, file, task, out=out, submission=submission, encoding=encoding)
+
+
+@app.command()
+def evaluate(
+    export: Export,
+    file: File,
+    task: Task = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="EXPORT", help="Compare with this export, row by row.")
+    ] = None,
+    encoding: Encoding = "utf-8",
+    as_json: Json = False,
+) -> None:
+    """Score an export on a labelled file, with a 95% interval."""
+    _print(api.evaluate(export, file, task, against=against, encoding=encoding), as_json, "evaluation")
+
+
+def main() -> None:
+    # A scheduler's SIGTERM is handled like Ctrl-C, for which typer exits with 130.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app()
+    except (InputError, RunError) as error:
+        from tunesemble.reports.terminal import say
+
+        say(f"Error: {error}", stderr=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

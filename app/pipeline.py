@@ -1,0 +1,132 @@
+"""From a study file to trials: what `train`, `search` and `run` share."""
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from tunesemble.core.dataset import prepare
+from tunesemble.core.errors import RunError
+from tunesemble.core.folder import StudyFolder
+from tunesemble.core.folder_setup import refuse_unusable, set_up
+from tunesemble.core.lease import Lease
+from tunesemble.core.pretrained import Pretrained, find_pretrained
+from tunesemble.core.records import ModelSpec, Proposal, next_number
+from tunesemble.core.storage import Storage, file_name
+from tunesemble.core.study_file import Changes, StudySource, load_study
+from tunesemble.core.token_store import store_tokens
+from tunesemble.ensembling.selection import check_settings, needed_checkpoints, refuse_empty
+from tunesemble.reports.progress import SearchProgress, StatusLine
+from tunesemble.reports.status import best_scores, study_status
+from tunesemble.reports.terminal import number, say
+from tunesemble.reports.tracking import Tracker
+from tunesemble.search.retention import enforce_budget
+from tunesemble.search.space import Space
+from tunesemble.stages import export_and_score, freeze_ensemble
+
+
+class Plan:
+    """A study that has been read and checked. Nothing has been written yet."""
+
+    def __init__(self, source: StudySource, out: str | os.PathLike[str] | None, changes: Changes) -> None:
+        self.started = time.time()
+        self.study, frames = load_study(source, changes)
+        check_settings(self.study.ensemble)
+        self.dataset = prepare(self.study.tasks, self.study.split, frames)
+        self.tasks = {name: data.task for name, data in self.dataset.tasks.items()}
+        self.storage = Storage(out or f"runs/{file_name(self.study.name)}")
+        refuse_unusable(self.storage, self.study, self.dataset)
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.study, self.tasks)
+
+    @contextmanager
+    def opened(self, encoders: list[Pretrained], timed: bool) -> Iterator[tuple[StudyFolder, Lease]]:
+        with Lease(self.storage, timed, self.started) as lease:
+            folder, changes = set_up(self.storage, self.study, self.dataset)
+            for change in changes:
+                say(f"Changed since the last run: {change}", stderr=True)
+            for encoder in encoders:
+                store_tokens(folder, encoder)
+            yield folder, lease
+
+
+def train_one(plan: Plan) -> dict[str, Any]:
+    from tunesemble.core.hardware import best_device
+    from tunesemble.core.trial import run_trial
+
+    spec, rungs = ModelSpec.of(plan.study.fixed, plan.tasks), plan.study.search.checkpoints
+    with (
+        plan.opened([find_pretrained(spec.recipe.encoder)], timed=False) as (folder, _),
+        StatusLine() as line,
+    ):
+        trials = folder.trials()
+        same = [
+            t.number
+            for t in trials
+            if not t.outcome and (t.proposal.origin, t.spec, t.proposal.rungs) == ("manual", spec, rungs)
+        ]
+        trial_number = same[0] if same else next_number(trials)
+        if not same:
+            chosen = {
+                key: value
+                for key, value in spec.recipe.flat().items()
+                if key in plan.study.recipe and key != "encoder"
+            }
+            folder.add_trial(
+                Proposal(number=trial_number, origin="manual", chosen=chosen, spec=spec, rungs=rungs)
+            )
+        scores = ""
+
+        def report(progress: float) -> None:
+            line.show(f"trained {progress:.0%}{scores}", scores)
+
+        for checkpoint in run_trial(folder, trial_number, best_device(), report=report):
+            scores = "".join(f", {task} {number(score)}" for task, score in checkpoint.scores.items())
+            report(checkpoint.progress)
+        enforce_budget(folder, lambda: needed_checkpoints(folder))
+        trial = folder.trial(trial_number)
+    if trial.outcome and trial.state == "failed":
+        raise RunError(f"Training failed: {trial.outcome.reason}")
+    curve = [
+        {"step": c.step, "progress": c.progress, "dev": c.scores, "train_loss": c.train_losses}
+        for c in trial.checkpoints
+    ]
+    return {"dev": best_scores(trial), "trial": trial_number, "curve": curve}
+
+
+@contextmanager
+def _searched(plan: Plan) -> Iterator[StudyFolder]:
+    from tunesemble.search.launch import run_search
+    from tunesemble.search.proposer import has_work
+
+    space = plan.space
+    with plan.opened(space.encoders(), timed=True) as (folder, lease), Tracker(folder):
+        budget_end = plan.started + (plan.study.search.time or math.inf) - lease.spent_before
+        with StatusLine() as line:
+            progress = SearchProgress(folder, line, space.planned_trials(), budget_end)
+
+            def watch() -> None:
+                lease.confirm()
+                progress.update()
+                enforce_budget(folder, lambda: needed_checkpoints(folder))
+
+            if has_work(folder, space, budget_end):
+                run_search(folder, budget_end, watch)
+            watch()
+        yield folder
+
+
+def search_only(plan: Plan) -> dict[str, Any]:
+    with _searched(plan) as folder:
+        refuse_empty(folder)
+    return study_status(folder)
+
+
+def run_all(plan: Plan, holdout: bool) -> dict[str, Any]:
+    with _searched(plan) as folder:
+        return export_and_score(folder, freeze_ensemble(folder, folder.study.ensemble), holdout)

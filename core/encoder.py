@@ -1,0 +1,118 @@
+"""minBERT: the one encoder behind BERT, DistilBERT, RoBERTa and XLM-RoBERTa, on packed batches.
+
+The rest of the code uses `embed`, `forward` and `pool`. Parameters are created empty, because every
+one of them is about to be replaced by a pretrained or a stored value.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tunesemble.core.attention import attend
+from tunesemble.core.dropout import NO_DROPOUT, Dropout
+from tunesemble.core.packing import Packed
+from tunesemble.core.pretrained import Architecture
+
+# (layer number, the layer's input) -> a term to add before that layer's last norm.
+Branch = Callable[[int, Tensor], Tensor]
+
+
+def empty(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape))
+
+
+class Dense(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight, self.bias = empty(outputs, inputs), empty(outputs)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return F.linear(values, self.weight, self.bias)
+
+
+class Norm(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.weight, self.bias = empty(architecture.width), empty(architecture.width)
+        self.epsilon = architecture.norm_epsilon
+
+    def forward(self, values: Tensor) -> Tensor:
+        return F.layer_norm(values, self.weight.shape, self.weight, self.bias, self.epsilon)
+
+
+class Layer(nn.Module):
+    def __init__(self, architecture: Architecture, number: int) -> None:
+        super().__init__()
+        width = architecture.width
+        self.heads, self.number = architecture.heads, number
+        self.qkv = Dense(width, 3 * width)
+        self.attention_out = Dense(width, width)
+        self.attention_norm = Norm(architecture)
+        self.expand = Dense(width, architecture.inner_width)
+        self.contract = Dense(architecture.inner_width, width)
+        self.output_norm = Norm(architecture)
+
+    def forward(
+        self, hidden: Tensor, packed: Packed, dropout: Dropout, branch: Branch | None, wanted: Tensor | None
+    ) -> Tensor:
+        def narrow(values: Tensor) -> Tensor:
+            return values if wanted is None else values.index_select(0, wanted)
+
+        site = 1 + 3 * self.number
+        context = narrow(attend(self.qkv(hidden), packed, self.heads, dropout, site))
+        attended = self.attention_norm(dropout.add(narrow(hidden), self.attention_out(context), site + 1))
+        output = dropout.add(attended, self.contract(F.gelu(self.expand(attended))), site + 2)
+        if branch is not None:
+            output = output + narrow(branch(self.number, hidden))
+        return self.output_norm(output)
+
+
+class Encoder(nn.Module):
+    def __init__(self, architecture: Architecture, with_pooler: bool) -> None:
+        super().__init__()
+        width = architecture.width
+        self.segment_count = architecture.segments
+        self.words = empty(architecture.vocabulary, width)
+        self.positions = empty(architecture.max_length, width)
+        if architecture.segments > 1:
+            self.segments = empty(architecture.segments, width)
+        self.embedding_norm = Norm(architecture)
+        self.layers = nn.ModuleList(Layer(architecture, number) for number in range(architecture.layers))
+        if with_pooler:
+            self.pooler = Dense(width, width)
+
+    def embed(self, packed: Packed) -> Tensor:
+        """[tokens, width] in float32, so that a small perturbation survives until the first norm."""
+        # A sparse gradient spares the CPU a table of zeros at every step.
+        embedded = F.embedding(packed.ids, self.words, sparse=self.words.is_cpu)
+        embedded = embedded + self.positions.index_select(0, packed.positions)
+        if self.segment_count > 1:
+            embedded = embedded + F.one_hot(packed.segments, self.segment_count).float() @ self.segments
+        return embedded
+
+    def forward(
+        self,
+        embedded: Tensor,
+        packed: Packed,
+        dropout: Dropout = NO_DROPOUT,
+        branch: Branch | None = None,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """The last hidden states, [tokens, width]; or only those of the `wanted` tokens."""
+        hidden = dropout(self.embedding_norm(embedded).to(next(self.layers.parameters()).dtype), 0)
+        for number, layer in enumerate(self.layers, 1):
+            hidden = layer(hidden, packed, dropout, branch, wanted if number == len(self.layers) else None)
+        return hidden
+
+    def pool(
+        self, pooling: str, embedded: Tensor, packed: Packed, dropout: Dropout, branch: Branch | None
+    ) -> Tensor:
+        """One float32 vector for each sequence."""
+        if pooling == "mean":
+            hidden = self(embedded, packed, dropout, branch).float()
+            tokens = torch.arange(len(hidden), device=hidden.device)
+            return F.embedding_bag(tokens, hidden, packed.starts, mode="mean")[:-1]
+        first = self(embedded, packed, dropout, branch, wanted=packed.starts[:-1]).float()
+        return torch.tanh(self.pooler(first)) if pooling == "pooler" else first

@@ -1,0 +1,105 @@
+"""Makes an export an MLflow model. It carries tunesemble's own code, so no package index is asked for it."""
+
+import shutil
+import sys
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tunesemble.core.errors import InputError
+from tunesemble.ensembling.serving import Export, class_values, probability_columns
+from tunesemble.reports.tracking import import_mlflow
+
+# What loading an export and predicting import.
+REQUIREMENTS = (
+    "fsspec",
+    "mlflow",
+    "numpy",
+    "pandas",
+    "psutil",
+    "pyarrow",
+    "pydantic",
+    "rich",
+    "safetensors",
+    "scipy",
+    "tokenizers",
+    "torch",
+)
+
+
+class _Served:
+    def __init__(self, export: Export) -> None:
+        self.export = export
+
+    def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        """MLflow keeps only the columns in the signature, so rows are matched by their order, not by an id."""
+        task = self.export.task((params or {}).get("task") or None)
+        if missing := [column for column in task.text if column not in model_input]:
+            raise InputError(f"The task {task.name!r} needs the column {missing[0]!r}.")
+        texts = model_input[list(task.text)].fillna("").to_numpy().tolist()
+        return self.export.predict(texts, task.name).drop(columns="id").set_axis(model_input.index)
+
+
+def _load_pyfunc(path: str) -> _Served:
+    """MLflow calls this by name."""
+    return _Served(Export(path))
+
+
+def add_mlflow_model(path: Path) -> None:
+    mlflow = import_mlflow()
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+
+    tasks = Export(path).tasks.values()
+    columns = dict.fromkeys(column for task in tasks for column in task.text)
+    inputs = [
+        ColSpec("string", column, required=all(column in task.text for task in tasks)) for column in columns
+    ]
+    probabilities = dict.fromkeys(column for task in tasks for column in probability_columns(task))
+    kinds = {
+        "double" if not task.classes else "long" if class_values(task).dtype != object else "string"
+        for task in tasks
+    }
+    outputs = [ColSpec(kinds.pop() if len(kinds) == 1 else mlflow.types.schema.AnyType(), "prediction")]
+    outputs += [ColSpec("double", column, required=False) for column in probabilities]
+    signature = mlflow.models.ModelSignature(
+        Schema(inputs), Schema(outputs), ParamSchema([ParamSpec("task", "string", "")])
+    )  # type: ignore[arg-type]
+
+    model = mlflow.models.Model(signature=signature)
+    environments = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
+    mlflow.pyfunc.add_to_model(model, loader_module=__name__, code="code", **environments)
+    model.save(path / "MLmodel")
+    _write_environment(path)
+    _copy_code(path / "code")
+
+
+def _write_environment(path: Path) -> None:
+    # Without a local label such as +cpu, which no index serves.
+    pins = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in REQUIREMENTS]
+    python = "{}.{}.{}".format(*sys.version_info)
+    (path / "requirements.txt").write_text("\n".join(pins) + "\n")
+    (path / "python_env.yaml").write_text(
+        f"python: {python}\nbuild_dependencies: [pip]\ndependencies: [-r requirements.txt]\n"
+    )
+    (path / "conda.yaml").write_text(
+        f"name: tunesemble-export\nchannels: [conda-forge]\ndependencies:\n- python={python}\n- pip\n- pip: [-r requirements.txt]\n"
+    )
+
+
+def _copy_code(target: Path) -> None:
+    """Package by package, since in a checkout they do not lie inside one another."""
+    for package in (
+        "tunesemble",
+        "tunesemble.core",
+        "tunesemble.ensembling",
+        "tunesemble.reports",
+        "tunesemble.search",
+    ):
+        spec = util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        destination = target.joinpath(*package.split("."))
+        destination.mkdir(parents=True)
+        for source in Path(spec.origin).parent.glob("*.py"):
+            shutil.copyfile(source, destination / source.name)

@@ -1,0 +1,66 @@
+"""What `check` says about a study before anything is trained."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from tunesemble.core.dataset import Dataset, TaskData
+from tunesemble.core.folder_setup import describe_rows
+from tunesemble.core.pretrained import find_pretrained
+from tunesemble.core.recipe_rules import unmet_need
+from tunesemble.core.records import ModelSpec
+from tunesemble.core.study import Study
+from tunesemble.core.tokens import load_vocabulary
+
+
+def preflight(
+    study: Study, dataset: Dataset, specimens: Sequence[ModelSpec], trials: int | None
+) -> dict[str, Any]:
+    """`specimens` are recipes that the search may run."""
+    tasks = {name: data.task for name, data in dataset.tasks.items()}
+    # The recipe that cuts most: the shortest limit, on pairs as one sequence.
+    tightest = min(specimens, key=lambda spec: (spec.recipe.max_length, spec.recipe.pairs != "cross"))
+    checkpoint_bytes = 2 * max(spec.architecture.parameters for spec in specimens)
+    all_weights = checkpoint_bytes * study.search.checkpoints * trials if trials else study.search.disk
+    idle = {
+        key: needs
+        for key in study.recipe
+        if all(needs := [unmet_need(key, s.recipe, tasks) for s in specimens])
+    }
+    return {
+        "name": study.name,
+        "tasks": {
+            name: {
+                "kind": data.task.kind,
+                "metric": data.task.metric,
+                **describe_rows(data),
+                **_lengths(data, tightest),
+            }
+            for name, data in dataset.tasks.items()
+        },
+        "trials": trials,
+        "disk_bytes": {
+            "checkpoint": checkpoint_bytes,
+            "weights": min(all_weights, study.search.disk),
+            "running_trial": 6 * checkpoint_bytes,  # Values and two moments, in float32.
+            "export": checkpoint_bytes
+            * (study.ensemble.max_total or study.ensemble.max_members * len(tasks)),
+        },
+        "notes": [f"recipe.{key} has no effect: it needs {needs[0]}." for key, needs in idle.items()],
+    }
+
+
+def _lengths(data: TaskData, spec: ModelSpec) -> dict[str, Any]:
+    vocabulary = load_vocabulary(find_pretrained(spec.recipe.encoder).tokenizer_json)
+    examples = pd.concat([data.train, data.dev])
+    sides = vocabulary.sequences(vocabulary.tokenise(examples), spec.recipe.pairs, spec.recipe.max_length)
+    truncated = sides[0].truncated | sides[-1].truncated
+    return {
+        "max_length": spec.recipe.max_length,
+        "mean_tokens": sum(float(side.tokens.lengths.mean()) for side in sides),
+        "truncated": {
+            "train": int(truncated[: len(data.train)].sum()),
+            "dev": int(truncated[len(data.train) :].sum()),
+        },
+    }

@@ -1,0 +1,41 @@
+"""The default space and the recipes that a search starts from. docs/papers.md has the measurements behind them."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+from tunesemble.core.dimensions import Choices, Dimension, Range
+from tunesemble.core.pretrained import find_pretrained
+from tunesemble.core.recipe import Recipe
+from tunesemble.core.recipe_rules import default_rate
+from tunesemble.core.task import Task
+
+# The three distances differ by orders of magnitude, and so must their weights.
+BREGMAN_RATIOS = {"outputs": [0.0, 0.1, 1.0], "euclidean": [0.0, 0.01, 0.1, 1.0], "kl": [0.0, 1e3, 1e4, 1e5]}
+
+
+def default_space(fixed: Recipe, tasks: Mapping[str, Task]) -> dict[str, Dimension]:
+    """The first of each list of choices is the plain one."""
+    rate = default_rate(find_pretrained(fixed.encoder).architecture, fixed.frozen)
+    return {
+        "tasks": Choices(_task_choices(list(tasks))),
+        "learning_rate": Range(low=rate / 2.5, high=rate * 2.5, log=True),
+        "pairs": Choices(["cross", "cosine"]),
+        "loss_scaling": Choices(["labels_unit", "stretch", "labels_signed", "none"]),
+        **{f"task_weights.{name}": Choices([1.0, 0.5, 2.0]) for name in tasks},
+        "smart.lambda": Choices([0.0, 0.3, 1.0, 3.0]),
+        # Below 1e-3 the shift is no larger than bfloat16's rounding.
+        "smart.epsilon": Range(low=1e-3, high=2e-2, log=True),
+        "bregman.ratio": Choices(BREGMAN_RATIOS[fixed.bregman.form]),
+    }
+
+
+def _task_choices(names: list[str]) -> list[list[str]]:
+    """All together, each alone and, among three, each pair. More subsets than that could never be tried."""
+    sizes = dict.fromkeys([len(names), 1, 2] if len(names) == 3 else [len(names), 1])
+    return [list(subset) for size in sizes for subset in combinations(names, size)]
+
+
+def first_recipes(fixed: Recipe, tasks: Mapping[str, Task]) -> list[dict[str, Any]]:
+    """Wishes: each is moved to the nearest point of the space. The first is the plain default."""
+    return [{}, {"smart.lambda": 1.0}]

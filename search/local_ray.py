@@ -1,0 +1,41 @@
+"""The environment that keeps a Ray on this machine to itself."""
+
+import os
+import secrets
+import site
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def private_ray_environment() -> dict[str, str]:
+    """To be set before Ray is imported. Never on a real cluster, whose nodes must reach each other."""
+    return {
+        # Despite its name, the only switch that makes every listener bind to loopback on Linux.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # Ray's processes get another home, from which Python would not find `pip install --user` packages.
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+def make_private_home(folder: Path) -> Path:
+    """Even with statistics off, a Ray head asks the cloud metadata addresses who its host is,
+    unless this file in its home names a provider. It must not go in the user's real home."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return folder
+
+
+@contextmanager
+def private_home(folder: Path) -> Iterator[str]:
+    """Processes started inside get that home. Yields the real one, where trials find their caches and keys."""
+    real = str(Path.home())
+    os.environ["HOME"] = str(make_private_home(folder))
+    try:
+        yield real
+    finally:
+        os.environ["HOME"] = real

@@ -1,0 +1,40 @@
+"""Whether a trial goes on past a rung. A search looks for experts, so being good at one task is enough."""
+
+import math
+
+from tunesemble.core.records import Trial, merit
+
+SURVIVING_SHARE = 0.5
+FEWEST_RIVALS = 3
+
+
+def reason_to_prune(trial: Trial, trials: list[Trial]) -> str | None:
+    """Judges the trial's latest checkpoint against those made at the same rung before it.
+
+    Later ones are left out, so the verdict is the same whenever it is reached, also after a crash.
+    """
+    if not trial.checkpoints:
+        return None
+    latest, recipe = trial.checkpoints[-1], trial.spec.recipe
+    rung, warmup = latest.rung, recipe.warmup if recipe.schedule == "linear" else 0.0
+    # The first trial is the baseline that the search is measured against, so it runs to its end.
+    if rung is None or not warmup < rung < 1 or trial.number == trials[0].number:
+        return None
+    arrived = [
+        other
+        for other in trials
+        if other.number != trial.number
+        and any(c.rung == rung and c.created < latest.created for c in other.checkpoints)
+    ]
+    # Each task is one more chance to pass, so each one's share shrinks with their number.
+    share = 1 - (1 - SURVIVING_SHARE) ** (1 / len(trial.spec.tasks))
+    standings = []
+    for task in trial.spec.tasks:
+        own = trial.best(task)
+        assert own is not None
+        rivals = [merit(best, task) for other in arrived if (best := other.best(task, rung))]
+        ahead = sum(rival > merit(own, task) for rival in rivals)
+        if len(rivals) < FEWEST_RIVALS or ahead < math.ceil(share * (len(rivals) + 1)):
+            return None
+        standings.append(f"place {ahead + 1} of {len(rivals) + 1} for {task.name}")
+    return f"at {rung:.0%} of its steps: {', '.join(standings)}"

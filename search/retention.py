@@ -1,0 +1,43 @@
+"""Keeps checkpoints' weights within the disk budget. Records and predictions always stay."""
+
+from collections.abc import Callable
+
+from tunesemble.core.folder import StudyFolder
+from tunesemble.core.records import Checkpoint, Trial, first_baseline, kept_checkpoints, merit
+
+# Clearing a little more than is needed spares choosing an ensemble at every new checkpoint.
+CLEARED_TO = 0.85
+
+
+def enforce_budget(folder: StudyFolder, needed: Callable[[], set[str]]) -> None:
+    """`needed` names the checkpoints that an ensemble uses or would use. They stay even past the budget."""
+    trials = folder.trials()
+    kept, budget = kept_checkpoints(trials), folder.study.search.disk
+    size = sum(checkpoint.weights_bytes for checkpoint in kept)
+    if size <= budget:
+        return
+    places = _best_places(folder, kept)
+    safe = {name for name, place in places.items() if place == 0} | _baselines_and_latest(folder, trials)
+    if all(checkpoint.name in safe for checkpoint in kept):
+        return
+    safe |= needed()
+    for checkpoint in sorted(kept, key=lambda checkpoint: -places[checkpoint.name]):
+        if size > CLEARED_TO * budget and checkpoint.name not in safe:
+            folder.drop_weights(checkpoint)
+            size -= checkpoint.weights_bytes
+
+
+def _best_places(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, int]:
+    """Each checkpoint's place in the task where it stands highest; 0 is a task's expert."""
+    places: dict[str, int] = {}
+    for task in folder.tasks.values():
+        ranked = sorted((c for c in kept if task.name in c.scores), key=lambda c: -merit(c, task))
+        for place, checkpoint in enumerate(ranked):
+            places[checkpoint.name] = min(place, places.get(checkpoint.name, place))
+    return places
+
+
+def _baselines_and_latest(folder: StudyFolder, trials: list[Trial]) -> set[str]:
+    baselines = [first_baseline(trials, task) for task in folder.tasks.values()]
+    latest = [trial.checkpoints[-1] for trial in trials if trial.checkpoints and not trial.outcome]
+    return {checkpoint.name for checkpoint in (*baselines, *latest) if checkpoint}

@@ -1,0 +1,133 @@
+"""Optuna's proposals. Its history is rebuilt from the study folder for each one, so it has no state to lose."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from tunesemble.core.dimensions import Choices, Dimension
+from tunesemble.core.recipe_rules import effective
+from tunesemble.core.records import Trial, merit
+from tunesemble.search.space import Space, Values
+
+# TPE's own default, 10, would leave a small search, whose turns each see part of it, wholly random.
+RANDOM_TRIALS = 4
+STATES = {
+    "complete": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "failed": TrialState.FAIL,
+    "unfinished": TrialState.RUNNING,  # TPE keeps away from these, so that parallel trials differ.
+}
+
+
+def _distribution(dimension: Dimension) -> BaseDistribution:
+    """Optuna sees a choice's index, since a choice may be a list."""
+    if isinstance(dimension, Choices):
+        return CategoricalDistribution(range(len(dimension.values)))
+    if dimension.whole:
+        return IntDistribution(int(dimension.low), int(dimension.high), log=dimension.log)
+    return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
+
+
+class Sampler:
+    """Proposals take turns: one for the mean of the tasks (None), then one for each task."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        searched = space.dimensions.get("tasks")
+        self.subsets = (
+            searched.values if isinstance(searched, Choices) else [space.fixed.tasks or list(space.tasks)]
+        )
+        self.tasks = [name for name in space.tasks if any(name in subset for subset in self.subsets)]
+        has_mean = len(self.tasks) > 1 and any(len(subset) == len(self.tasks) for subset in self.subsets)
+        self.turns: list[str | None] = [*([None] if has_mean else []), *self.tasks]
+        self._effective: dict[int, Values] = {}
+
+    def _aims(self, turn: str | None) -> list[str]:
+        return self.tasks if turn is None else [turn]
+
+    def _dimensions(self, turn: str | None) -> dict[str, Dimension]:
+        """A turn trains the tasks that it aims at."""
+        if "tasks" not in self.space.dimensions:
+            return self.space.dimensions
+        return self.space.dimensions | {
+            "tasks": Choices([s for s in self.subsets if set(self._aims(turn)) <= set(s)])
+        }
+
+    def history(self, trials: list[Trial], turn: str | None) -> list[FrozenTrial]:
+        """The trials that trained the turn's tasks and lie in today's space, as Optuna is to hear them."""
+        dimensions, aims = self._dimensions(turn), self._aims(turn)
+        distributions = {key: _distribution(dimension) for key, dimension in dimensions.items()}
+        merits = {name: self._merits(trials, name) for name in aims}
+        if turn is None:
+            merits = {name: _ranks(by_trial) for name, by_trial in merits.items()}
+        history = []
+        for trial in trials:
+            if trial.number not in self._effective:
+                self._effective[trial.number] = effective(trial.spec.recipe, self.space.tasks)
+            values = {key: value for key, value in self._effective[trial.number].items() if key in dimensions}
+            if set(aims) - set(trial.spec.recipe.tasks or ()) or any(
+                values[key] not in dimensions[key] for key in values
+            ):
+                continue
+            score = fmean(merits[name][trial.number] for name in aims) if trial.checkpoints else None
+            history.append(
+                create_trial(
+                    state=STATES[trial.state],
+                    params={key: _encode(dimensions[key], value) for key, value in values.items()},
+                    distributions={key: distributions[key] for key in values},
+                    value=score if trial.state == "complete" else None,
+                    intermediate_values={round(100 * trial.checkpoints[-1].progress): score}  # type: ignore[dict-item]
+                    if trial.state == "pruned"
+                    else None,
+                )
+            )
+        return history
+
+    def _merits(self, trials: list[Trial], name: str) -> dict[int, float]:
+        task = self.space.tasks[name]
+        return {trial.number: merit(best, task) for trial in trials if (best := trial.best(task))}
+
+    def candidates(
+        self, trials: list[Trial], turn: str | None, number: int, tries: int = 200
+    ) -> Iterator[Values]:
+        """The proposal for trial `number`, then random stand-ins for when that is senseless or a repeat."""
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        settings, dimensions = self.space.study.search, self._dimensions(turn)
+        seed = (settings.seed * 1_000_003 + number) % 2**32
+        at_random = optuna.samplers.RandomSampler(seed)
+        study = optuna.create_study(direction="maximize", sampler=at_random)
+        if settings.sampler == "tpe":
+            study.sampler = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True, group=True, constant_liar=True
+            )
+            study.add_trials(self.history(trials, turn))
+        for _ in range(tries):
+            asked = study.ask()
+            yield self.space.draw(lambda key, _: _suggest(asked, key, dimensions[key]))  # noqa: B023
+            study.sampler = at_random
+
+
+def _encode(dimension: Dimension, value: Any) -> Any:
+    return dimension.values.index(value) if isinstance(dimension, Choices) else value
+
+
+def _suggest(trial: optuna.Trial, key: str, dimension: Dimension) -> Any:
+    if isinstance(dimension, Choices):
+        return dimension.values[trial.suggest_categorical(key, range(len(dimension.values)))]
+    if dimension.whole:
+        return trial.suggest_int(key, int(dimension.low), int(dimension.high), log=dimension.log)
+    return trial.suggest_float(key, dimension.low, dimension.high, log=dimension.log)
+
+
+def _ranks(merits: dict[int, float]) -> dict[int, float]:
+    """From 0 to 1, ties sharing the middle. Metrics differ in scale, so only ranks can be averaged."""
+    ordered = sorted(merits.values())
+    return {
+        n: (bisect_left(ordered, m) + bisect_right(ordered, m)) / (2 * len(ordered))
+        for n, m in merits.items()
+    }
