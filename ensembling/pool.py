@@ -39,6 +39,9 @@ def choose_pool(
     def members(pool: set[str]) -> set[str]:
         return {names[task][index] for task, (picks, _) in selections(pool).items() for index in picks}
 
+    def total_loss(pool: set[str]) -> float:
+        return sum(_log(each.loss) for each in selections(pool).values())
+
     def needed(pool: set[str]) -> float:
         return _smallest_cover(frozenset(samples), frozenset(served[name] for name in pool))
 
@@ -51,7 +54,11 @@ def choose_pool(
     pool = members(set(served)) | set(reserve.values())
     while len(used := members(pool)) > max_total:
         smaller = [pool - {name} for name in sorted(used) if needed(pool - {name}) <= max_total]
-        pool = min(smaller, key=lambda rest: sum(_log(each.loss) for each in selections(rest).values()))
+        pool = min(smaller, key=total_loss)
+    # An all-rounder is missed least while the specialists remain, so each has a second chance at the end.
+    for spare in reserve.values():
+        swaps = [used - {name} | {spare} for name in sorted(used)]
+        used = min((pool for pool in [used, *swaps] if needed(pool) <= max_total), key=total_loss)
     return used
 
 
