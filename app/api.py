@@ -1,7 +1,7 @@
 """The verbs, for Python and for the command line. Each imports only what it needs, so that all start quickly.
 
 `study` is a study file, or a mapping with the same keys in which DataFrames may stand for files.
-`set` changes it, as {"search.trials": 8} or ["search.trials=8"]. `out` is the study folder, by default runs/NAME.
+`set` changes it, as {"search.trials": 8} or ["search.trials=8"]. `out` is the study folder (runs/NAME).
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
 
 
 def train(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
-    """Train the fixed recipe in this process, without Ray. It joins the study's trials, outside the budget."""
+    """Train the fixed recipe in this process, without Ray. It is a trial outside the budget."""
     from tunesemble.pipeline import Plan, train_one
 
     return train_one(Plan(study, out, set))
@@ -98,7 +98,7 @@ def export(folder: Location, *, holdout: bool = True) -> dict[str, Any]:
 
 
 def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dict[str, Any]:
-    """Train one multitask model from the exported ensemble. `set` changes its recipe, as {"recipe.epochs": 5}."""
+    """Train one multitask model from the export. `set` changes its recipe, as {"recipe.epochs": 5}."""
     from tunesemble.stages import distill_export
 
     return distill_export(folder, set, holdout)
@@ -153,5 +153,5 @@ def evaluate(
     against: Location | None = None,
     encoding: str = "utf-8",
 ) -> dict[str, Any]:
-    """The score on labelled data, with its 95% interval; with `against`, also the paired gain over that export."""
+    """The score on labelled data, with a 95% interval; with `against`, the paired gain over that export."""
     return load(export).evaluate(data, task, load(against) if against else None, encoding)

@@ -18,7 +18,7 @@ class FlatWeights:
     def __init__(
         self, model: Model, initial: dict[str, Tensor], names: Sequence[str], dtype: torch.dtype
     ) -> None:
-        """Makes the named parameters of `model` views of the vector, in the given order within each precision."""
+        """The named parameters of `model` become views of the vector, in order within each precision."""
         halved = [name for name in names if dtype != torch.float32 and model.runs_in_half(name)]
         self.names = halved + [name for name in names if name not in halved]
         self.parameters = [model.get_parameter(name) for name in self.names]

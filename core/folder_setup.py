@@ -49,7 +49,7 @@ def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | N
 
 
 def set_up(storage: Storage, study: Study, dataset: Dataset) -> tuple[StudyFolder, list[str]]:
-    """The folder, now holding this study, and the settings that differ from the last run's. Needs the lease."""
+    """The folder, now holding this study, and what differs from the last run. Needs the lease."""
     refuse_unusable(storage, study, dataset)
     storage.sweep()
     is_new = not storage.exists(MANIFEST)

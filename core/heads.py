@@ -87,7 +87,7 @@ class LinearScore(Head):
 
 
 class CosineClasses(ClassHead):
-    """The cosine as a logit for the second class. The slope is fixed: at an encoder's rate it would not move."""
+    """The cosine as a logit. The slope is fixed, since at an encoder's learning rate it would not move."""
 
     SLOPE = 10.0
     midpoint = 0.5

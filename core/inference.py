@@ -18,7 +18,7 @@ ACCELERATOR_BATCH_TOKENS = 32768
 
 
 def load_model(spec: ModelSpec, weights: Mapping[str, Tensor], device: torch.device) -> Model:
-    """A half-precision recipe is served in whatever suits this device, which may not be where it was trained."""
+    """A half-precision recipe is served in whatever suits this device, wherever it was trained."""
     precision = "float32" if spec.recipe.precision == "float32" else "auto"
     return Model(spec).adopt(weights, device, compute_dtype(precision, device))
 

@@ -66,7 +66,7 @@ class Model(nn.Module):
 
 
 def _pooling(task: Task, recipe: Recipe) -> str:
-    """The first token sums a text up only once it has been trained to, and a cosine gives it little to learn from."""
+    """The first token sums a text up only once it has been trained to; the mean does so from the start."""
     if recipe.pooling != "auto":
         return recipe.pooling
     return "mean" if recipe.frozen or (task.is_pair and recipe.pairs == "cosine") else "first"

@@ -55,7 +55,7 @@ class Recipe(Section):
     frozen: bool = Field(False, description="Leave the encoder as it is; train heads and adapters only")
     pooling: Literal["auto", "first", "pooler", "mean"] = Field(
         "auto",
-        description="First token, pretrained pooler or mean of tokens; `auto` is `mean` if frozen or for a cosine, else `first`",
+        description="A text's vector; `auto` is `mean` if frozen or for a cosine, else the `first` token",
     )
     pairs: Literal["cross", "concat", "cosine"] = Field(
         "cross",

@@ -55,7 +55,7 @@ class Proposal(Section):
     # The task that the sampler aimed at; None for the mean of all.
     turn: str | None = None
     # The dotted recipe keys that the search chose, as opposed to the fixed ones.
-    chosen: dict[str, Any] = {}
+    chosen: dict[str, Any] = Field(default_factory=dict)
     spec: ModelSpec
     rungs: int
     created: float = Field(default_factory=time.time)
@@ -133,7 +133,7 @@ def leader(trials: list[Trial], task: Task) -> Checkpoint | None:
 
 
 def first_baseline(trials: list[Trial], task: Task) -> Checkpoint | None:
-    """What the task would have got without a search: the best checkpoint of the first trial that trained it."""
+    """What the task would have got without a search: the best of the first trial that trained it."""
     return next(filter(None, (trial.best(task) for trial in trials)), None)
 
 

@@ -48,7 +48,8 @@ class Smoothness(Regulariser):
         return shift
 
     def penalty(self, clean: Pass) -> Tensor:
-        shifted = self.learner.output(clean.batch, self.worst_shift(clean) + clean.embedded)
+        assert clean.embedded is not None
+        shifted = self.learner.output(clean.batch, clean.embedded + self.worst_shift(clean))
         return self.recipe.smart.strength * self.learner.model.head(clean.batch.task).divergence(
             shifted, clean.output
         )
@@ -116,7 +117,7 @@ class BregmanEuclidean(BregmanParameters):
 
 
 class BregmanKl(BregmanParameters):
-    """KL(p, q) between the softmaxes of each tensor. Its gradient is p (d - p.d), with d = theta - teacher."""
+    """KL(p, q) between the softmaxes of each tensor. Its gradient is p (d - p.d), d = theta - teacher."""
 
     def adjust_gradient(self, clean: Pass) -> None:
         weights = self.learner.weights

@@ -30,7 +30,7 @@ class Search(Section):
     trials: int | None = Field(
         None,
         ge=1,
-        description=f"Trials in all, over every resume; with no `time` either, {DEFAULT_TRIALS} or a whole grid",
+        description=f"Over every resume; with no `time` either, {DEFAULT_TRIALS} or a whole grid",
     )
     time: Annotated[float | None, BeforeValidator(_seconds)] = Field(
         None,

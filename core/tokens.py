@@ -68,7 +68,8 @@ class Vocabulary:
         return [self._tokenise(examples[column].tolist()) for column in TEXT_COLUMNS if column in examples]
 
     def _tokenise(self, texts: list[str], chunk: int = 2048) -> Ragged:
-        ids, lengths = [np.empty(0, np.int32)], []
+        ids = [np.empty(0, np.int32)]
+        lengths: list[int] = []
         for start in range(0, len(texts), chunk):  # An Encoding is a hundred times the size of its ids.
             encodings = self.tokenizer.encode_batch_fast(
                 texts[start : start + chunk], add_special_tokens=False

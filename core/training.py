@@ -1,6 +1,7 @@
 """The training loop."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,13 +57,11 @@ class Trainer:
         self.steps_done += 1
 
     def learn(self, batches: Sequence[Batch]) -> None:
-        """The device's share. Apart from GEM's small QP it reads nothing back, and updates its state in place."""
+        """The device's share. It updates its state in place and, but for GEM's QP, reads nothing back."""
         weights = []
         for batch in batches:
             clean = self.learner.forward(batch)
-            self.learner.gradient.compute(
-                sum((unit.penalty(clean) for unit in self.regularisers), clean.loss)
-            )
+            self.learner.gradient.compute(clean.loss + sum(unit.penalty(clean) for unit in self.regularisers))
             for unit in self.regularisers:
                 unit.adjust_gradient(clean)
             self.surgery.observe(batch.task)
@@ -83,10 +82,10 @@ class Trainer:
         return {task.name: total / count for task, (total, count) in zip(tasks, totals, strict=True) if count}
 
     def state(self) -> dict[str, Tensor]:
-        units = (self.optimiser, self.surgery, self.weighting, *self.regularisers)
+        units: tuple[Any, ...] = (self.optimiser, self.surgery, self.weighting, *self.regularisers)
         state = {
             f"{type(unit).__name__}.{name}": value for unit in units for name, value in unit.state.items()
-        }  # type: ignore[attr-defined]
+        }
         return state | {"weights": self.learner.weights.values, "steps_done": torch.tensor(self.steps_done)}
 
     def restore(self, saved: dict[str, Tensor]) -> None:

@@ -88,7 +88,7 @@ class _Run:
         return self.steps in self.stored
 
     def _resume(self, last: Checkpoint) -> None:
-        """Without a sound resume state the trial starts again, and passes over the checkpoints that it has."""
+        """Without a sound resume state the trial starts again, passing over the checkpoints it has."""
         try:
             saved = load(self.folder.storage.read(checkpoint_file(last, "resume")))
         except (FileNotFoundError, SafetensorError):
@@ -119,7 +119,7 @@ class _Run:
         train_seconds = time.perf_counter() - self.started
         weights = self.trainer.learner.stored_weights()
         predictions = self._predict_dev(weights)
-        if not all(np.isfinite(values).all() for values in (*predictions.values(), list(losses.values()))):
+        if not all(np.isfinite(v).all() for v in (*predictions.values(), np.array([*losses.values()]))):
             raise RunError(
                 "training diverged: the loss or the predictions are not finite; lower learning_rate"
             )

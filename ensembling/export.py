@@ -101,5 +101,6 @@ def _prove(export: Export, folder: StudyFolder, recorded: Recorded) -> None:
             if not (gaps.mean() <= MEAN_TOLERANCE and gaps.max() <= ROW_TOLERANCE):
                 raise RunError(
                     f"{member} does not reproduce its stored dev predictions for {name!r}: they differ by "
-                    f"{gaps.mean():.2g} on average and {gaps.max():.2g} at most, and {MEAN_TOLERANCE} and {ROW_TOLERANCE} are allowed."
+                    f"{gaps.mean():.2g} on average and {gaps.max():.2g} at most, "
+                    f"and {MEAN_TOLERANCE} and {ROW_TOLERANCE} are allowed."
                 )

@@ -21,7 +21,8 @@ SELECTION = "ensemble.json"
 def check_settings(settings: Ensembling) -> None:
     if settings.combiner not in ("auto", *COMBINERS):
         raise InputError(
-            f"ensemble.combiner: unknown combiner {settings.combiner!r}. {nearest(settings.combiner, ['auto', *COMBINERS])}"
+            f"ensemble.combiner: unknown combiner {settings.combiner!r}. "
+            f"{nearest(settings.combiner, ['auto', *COMBINERS])}"
         )
 
 
@@ -53,7 +54,7 @@ def choose(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
         name: _describe(name, ensemble, [kept[n] for n in problems[name].names])
         for name, ensemble in ensembles.items()
     }
-    # What decides the predictions, and nothing else: a rerun that ends with the same ensemble has the same digest.
+    # Only what decides the predictions, so that a rerun which ends with the same ensemble has this digest.
     frozen = [
         (
             name,

@@ -105,7 +105,7 @@ class Export:
     def evaluate(
         self, data: Source, task: str | None = None, against: "Export | None" = None, encoding: str = "utf-8"
     ) -> dict[str, Any]:
-        """The score with its 95% interval; and with `against`, that export's score and our paired gain over it."""
+        """The score with its 95% interval; with `against`, also that export's and the gain over it."""
         known = self.task(task)
         if against and _shape(against.task(known.name)) != _shape(known):
             raise InputError(

@@ -34,7 +34,7 @@ class _Served:
         self.export = export
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        """MLflow keeps only the columns in the signature, so rows are matched by their order, not by an id."""
+        """MLflow keeps only the columns in the signature, so rows are matched by order, not by an id."""
         task = self.export.task((params or {}).get("task") or None)
         if missing := [column for column in task.text if column not in model_input]:
             raise InputError(f"The task {task.name!r} needs the column {missing[0]!r}.")
@@ -53,7 +53,7 @@ def add_mlflow_model(path: Path) -> None:
 
     tasks = Export(path).tasks.values()
     columns = dict.fromkeys(column for task in tasks for column in task.text)
-    inputs = [
+    inputs: list[Any] = [
         ColSpec("string", column, required=all(column in task.text for task in tasks)) for column in columns
     ]
     probabilities = dict.fromkeys(column for task in tasks for column in probability_columns(task))
@@ -61,11 +61,13 @@ def add_mlflow_model(path: Path) -> None:
         "double" if not task.classes else "long" if class_values(task).dtype != object else "string"
         for task in tasks
     }
-    outputs = [ColSpec(kinds.pop() if len(kinds) == 1 else mlflow.types.schema.AnyType(), "prediction")]
+    outputs: list[Any] = [
+        ColSpec(kinds.pop() if len(kinds) == 1 else mlflow.types.schema.AnyType(), "prediction")
+    ]
     outputs += [ColSpec("double", column, required=False) for column in probabilities]
     signature = mlflow.models.ModelSignature(
         Schema(inputs), Schema(outputs), ParamSchema([ParamSpec("task", "string", "")])
-    )  # type: ignore[arg-type]
+    )
 
     model = mlflow.models.Model(signature=signature)
     environments = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
@@ -84,7 +86,8 @@ def _write_environment(path: Path) -> None:
         f"python: {python}\nbuild_dependencies: [pip]\ndependencies: [-r requirements.txt]\n"
     )
     (path / "conda.yaml").write_text(
-        f"name: tunesemble-export\nchannels: [conda-forge]\ndependencies:\n- python={python}\n- pip\n- pip: [-r requirements.txt]\n"
+        f"name: tunesemble-export\nchannels: [conda-forge]\n"
+        f"dependencies:\n- python={python}\n- pip\n- pip: [-r requirements.txt]\n"
     )
 
 

@@ -83,8 +83,8 @@ class MlflowRecord:
     def _create(self, key: str, name: str, created: float | None, tags: dict[str, str]) -> None:
         tags = tags | {"tunesemble.study": self.folder.manifest["id"], "tunesemble.run": key}
         self._remember(
-            self.client.create_run(self.experiment, created and _milliseconds(created), tags, name)
-        )  # type: ignore[arg-type]
+            self.client.create_run(self.experiment, _milliseconds(created) if created else None, tags, name)
+        )
 
     def _mark(self, key: str, mark: str) -> None:
         self.client.set_tag(self.runs[key], "tunesemble.synced", mark)
@@ -137,7 +137,7 @@ class MlflowRecord:
         if trial.outcome and trial.outcome.reason:
             tags["reason"] = trial.outcome.reason
         self.client.log_batch(run, tags=[RunTag(*tag) for tag in tags.items()])
-        self._set_status(run, status, trial.outcome and trial.outcome.created)
+        self._set_status(run, status, trial.outcome.created if trial.outcome else None)
 
     def _param_key(self, key: str) -> str:
         group, _, task = key.partition(".")
@@ -179,9 +179,8 @@ class MlflowRecord:
             for key, value, when in metrics
         ]
         self.client.log_batch(run, metrics=rows)
-        if name not in models or model.model_id not in {
-            o.model_id for o in self.client.get_run(run).outputs.model_outputs
-        }:
+        outputs = self.client.get_run(run).outputs if name in models else None
+        if not (outputs and any(output.model_id == model.model_id for output in outputs.model_outputs)):
             self.client.log_outputs(run, [LoggedModelOutput(model.model_id, step)])
         self.client.finalize_logged_model(model.model_id, "READY")
 
@@ -194,7 +193,7 @@ class MlflowRecord:
     def _sync_study(self, status: str) -> None:
         storage, run = self.folder.storage, self.runs["study"]
         summary = storage.read_json(SUMMARY) if storage.exists(SUMMARY) else None
-        name = summary and f"ensemble-{summary['digest'][:8]}-{summary['holdout_openings']}"
+        name = f"ensemble-{summary['digest'][:8]}-{summary['holdout_openings']}" if summary else ""
         if self.synced["study"] == (mark := f"{name} {status}"):
             return
         # Tags, not params, since settings may change between runs and params cannot.

@@ -1,4 +1,4 @@
-"""Results as terminal tables. Everything goes through `plain`, so users' text is never markup or an escape code."""
+"""Results as terminal tables. All goes through `plain`, so users' text is never markup or an escape code."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -185,7 +185,8 @@ def show_status(status: dict[str, Any]) -> None:
     )
     running = " The study is running." if status["running"] else ""
     say(
-        f"{_counts(status['trials'])}, in {duration(status['seconds'])}. {_openings(status['holdout_openings'])}{running}"
+        f"{_counts(status['trials'])}, in {duration(status['seconds'])}. "
+        f"{_openings(status['holdout_openings'])}{running}"
     )
 
 
@@ -238,7 +239,8 @@ def show_selection(selection: dict[str, Any]) -> None:
         )
         say(f"* {contest['reason']}")
         say(
-            f"Out of fold: {ranged(contest['dev'])}. Gain over the best single checkpoint: {ranged(contest['gain'], '+')}."
+            f"Out of fold: {ranged(contest['dev'])}. "
+            f"Gain over the best single checkpoint: {ranged(contest['gain'], '+')}."
         )
         say(f"The in-sample score flatters by about {number(contest['optimism'])}.\n")
 
@@ -280,7 +282,8 @@ def show_evaluation(result: dict[str, Any]) -> None:
     say(f"{result['metric']} {ranged(result)} on {result['rows']} rows{skipped}")
     if "against" in result:
         say(
-            f"the other export: {ranged(result['against'])}; gain over it: {ranged(result['against']['gain'], '+')}"
+            f"the other export: {ranged(result['against'])}; "
+            f"gain over it: {ranged(result['against']['gain'], '+')}"
         )
 
 
@@ -301,6 +304,7 @@ def show_distillation(result: dict[str, Any]) -> None:
         ),
     )
     say(
-        f"{size(result['bytes'])} instead of {size(result['ensemble_bytes'])}. {_openings(result['holdout_openings'])}"
+        f"{size(result['bytes'])} instead of {size(result['ensemble_bytes'])}. "
+        f"{_openings(result['holdout_openings'])}"
     )
     say(f"The model is in {result['export']}")

@@ -1,4 +1,4 @@
-"""The default space and the recipes that a search starts from. docs/papers.md has the measurements behind them."""
+"""The default space and the first recipes. docs/papers.md has the measurements behind them."""
 
 from collections.abc import Mapping
 from itertools import combinations

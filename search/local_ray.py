@@ -32,7 +32,7 @@ def make_private_home(folder: Path) -> Path:
 
 @contextmanager
 def private_home(folder: Path) -> Iterator[str]:
-    """Processes started inside get that home. Yields the real one, where trials find their caches and keys."""
+    """Processes started inside get that home. Yields the real one, where trials find caches and keys."""
     real = str(Path.home())
     os.environ["HOME"] = str(make_private_home(folder))
     try:

@@ -57,7 +57,8 @@ def place(
     if not usable:
         have = "; ".join(f"{node.cpus:g} CPUs and {node.gpus:g} GPUs" for node in nodes)
         raise InputError(
-            f"resources: a trial needs {wanted.cpus_per_trial or 1} CPUs and {gpus:g} GPUs, but the nodes have {have}."
+            f"resources: a trial needs {wanted.cpus_per_trial or 1} CPUs and {gpus:g} GPUs, "
+            f"but the nodes have {have}."
         )
     if gpus:
         cpus = wanted.cpus_per_trial or 1

@@ -26,7 +26,7 @@ class Proposer:
         return json.dumps(values if with_seed else values | {"seed": None}, sort_keys=True)
 
     def _seed(self, values: Values, number: int) -> int:
-        """An ablation compares recipes on the same seeds. A search varies them, for a more varied ensemble."""
+        """An ablation compares recipes on the same seeds. A search varies them, to vary the ensemble."""
         if "seed" in values or "seed" in self.space.study.recipe:
             return self.space.recipe(values).seed
         return self.settings.seed + (0 if self.settings.is_ablation else number)

@@ -1,4 +1,4 @@
-"""Optuna's proposals. Its history is rebuilt from the study folder for each one, so it has no state to lose."""
+"""Optuna's proposals. Its history is rebuilt from the study folder each time, so it has no state to lose."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator

@@ -120,7 +120,7 @@ class Space:
         return [find_pretrained(name) for name in dict.fromkeys(names)]
 
     def _probe(self) -> None:
-        """Draws recipes until each key has been seen to matter, which conditions on conditions make hard to deduce."""
+        """Draws recipes until each key is seen to matter; nested conditions make that hard to deduce."""
         generator = random.Random(0)
 
         def at_random(key: str, dimension: Dimension) -> Any:

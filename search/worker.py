@@ -14,7 +14,7 @@ from tunesemble.core.trial import run_trial
 
 
 class Worker(tune.Trainable):
-    """A step is one checkpoint. It is stored before Tune hears of it, and Tune's own checkpoints are unused."""
+    """A step is one checkpoint, stored before Tune hears of it. Tune's own checkpoints are unused."""
 
     def setup(self, config: dict[str, Any]) -> None:
         torch.set_num_threads(config["cpus"])

@@ -1,0 +1,59 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import make_encoder, write_study
+
+import tunesemble
+
+
+@pytest.fixture(scope="session", autouse=True)
+def network_log(tmp_path_factory):
+    """Puts every child process under the network guard, and keeps the user's own settings out."""
+    log = tmp_path_factory.mktemp("network") / "refused.log"
+    log.touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NETWORK_GUARD_LOG", str(log))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "network_guard"), prepend=os.pathsep)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
+        for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+            patch.delenv(name, raising=False)
+        yield log
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaves_this_machine(network_log):
+    yield
+    refused = network_log.read_text()
+    network_log.write_text("")
+    assert refused == ""
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return make_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def study(tmp_path, encoder):
+    return write_study(tmp_path / "data", encoder)
+
+
+@pytest.fixture(scope="session")
+def finished_study(tmp_path_factory, encoder):
+    return write_study(tmp_path_factory.mktemp("finished"), encoder, search={"trials": 10, "checkpoints": 3})
+
+
+@pytest.fixture(scope="session")
+def finished(finished_study):
+    """The folder of one real run, for tests that only read it."""
+    tunesemble.run(finished_study, out=finished_study.parent / "out")
+    return finished_study.parent / "out"
+
+
+@pytest.fixture
+def finished_copy(finished, tmp_path):
+    return Path(shutil.copytree(finished, tmp_path / "copy"))
