@@ -174,8 +174,7 @@ def noise() -> dict[str, Any]:
     return {
         "greedy_in_sample": np.mean([contest["table"][0]["in_sample"] for contest in contests]),
         "greedy_out_of_fold": np.mean([contest["table"][0]["out_of_fold"] for contest in contests]),
-        "winner_out_of_fold": np.mean([contest["dev"]["score"] for contest in contests]),
-        "bias_corrected": np.mean([contest["bias_corrected"] for contest in contests]),
+        "dev": np.mean([contest["dev"]["score"] for contest in contests]),
     }
 
 

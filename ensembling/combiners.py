@@ -21,7 +21,12 @@ SORTED_START = 3
 @dataclass(frozen=True)
 class Combiner:
     fit: Callable[[Sample, int], Blend]
-    classes_only: bool = False
+    # A vote needs classes. This names its counterpart for scores.
+    for_scores: str | None = None
+
+    @property
+    def classes_only(self) -> bool:
+        return self.for_scores is not None
 
 
 def expert(sample: Sample, limit: int) -> Blend:
@@ -91,13 +96,13 @@ COMBINERS: dict[str, Combiner] = {
     "greedy": Combiner(greedy),
     "expert": Combiner(expert),
     "average": Combiner(leaders),
-    "majority_vote": Combiner(partial(leaders, vote=True), classes_only=True),
+    "majority_vote": Combiner(partial(leaders, vote=True), for_scores="average"),
     "expert_mean_50": Combiner(partial(leaders, expert_weight=0.5)),
     "expert_mean_75": Combiner(partial(leaders, expert_weight=0.75)),
     "expert_mean_fitted": Combiner(fitted_expert_weight),
-    "expert_vote_50": Combiner(partial(leaders, expert_weight=0.5, vote=True), classes_only=True),
-    "expert_vote_75": Combiner(partial(leaders, expert_weight=0.75, vote=True), classes_only=True),
-    "expert_vote_fitted": Combiner(partial(fitted_expert_weight, vote=True), classes_only=True),
+    "expert_vote_50": Combiner(partial(leaders, expert_weight=0.5, vote=True), for_scores="expert_mean_50"),
+    "expert_vote_75": Combiner(partial(leaders, expert_weight=0.75, vote=True), for_scores="expert_mean_75"),
+    "expert_vote_fitted": Combiner(partial(fitted_expert_weight, vote=True), for_scores="expert_mean_fitted"),
     "bootstrap": Combiner(bagged_rows),
     "stacking": Combiner(stacking),
     "greedy_metric": Combiner(greedy_on_metric),

@@ -11,11 +11,10 @@ from tunesemble.core.metrics import class_report
 from tunesemble.ensembling.blend import Blend
 from tunesemble.ensembling.combiners import COMBINERS, fit_among
 from tunesemble.ensembling.ensemble import Ensemble
-from tunesemble.ensembling.losses import smooth_loss
 from tunesemble.ensembling.optimism import selection_bias
 from tunesemble.ensembling.sample import Sample
 from tunesemble.ensembling.thresholds import best_threshold, needs_threshold, recentre
-from tunesemble.ensembling.verdict import judge
+from tunesemble.ensembling.verdict import judge, judged_out_of_fold
 
 ALL_ROWS = -1  # stands for the final fit among the folds: no row is in it, so none is left out
 EVERY_SIZE_UP_TO = 10  # beyond this, the limits in `by_size` double
@@ -49,7 +48,6 @@ class Entry:
     threshold: float | None
     in_sample: float
     out_of_fold: float
-    loss: float  # the smooth loss out of fold, which no threshold touches
     predictions: np.ndarray  # out of fold, with each fold's threshold applied
 
 
@@ -59,33 +57,28 @@ def hold_contest(dev: Dev, combiner: str, max_members: int) -> Ensemble:
     names = [name for name, each in COMBINERS.items() if sample.classes or not each.classes_only]
     entries = dict(zip(names, _cross_fit(dev, [(name, limit) for name in names]), strict=True))
 
-    bias = 0.0
     if combiner == "auto":
-        predictions = {name: entry.predictions for name, entry in entries.items()}
-        name, reason, margins = judge(sample, predictions, {name: entries[name].loss for name in names})
-        bias = selection_bias(sample, predictions.values(), names.index(name), margins)
+        contenders = {name: entry.predictions for name, entry in entries.items()}
+        name, reason = judge(sample, contenders)
+        predictions = judged_out_of_fold(sample, contenders, dev.folds)
     else:
-        name, reason = combiner, f"{combiner} was asked for."
-    winner = entries[name]
-    corrected = winner.out_of_fold - sample.metric.sign * bias
+        name, reason, predictions = combiner, f"{combiner} was asked for.", entries[combiner].predictions
+    winner, score = entries[name], _interval(sample, predictions)
 
     # The baseline is the best of all models, whether or not a limit on the total leaves room for it.
     expert = _cross_fit(replace(dev, pools=None), [("expert", 1)])[0] if dev.pools else entries["expert"]
-    gain = paired_interval(
-        sample.metric.name, winner.predictions, expert.predictions, sample.labels, sample.groups
-    )
+    gain = paired_interval(sample.metric.name, predictions, expert.predictions, sample.labels, sample.groups)
     contest = {
         "metric": sample.metric.name,
         "table": [{"name": name, **_row(entry)} for name, entry in entries.items()],
         "winner": name,
         "reason": reason,
-        "dev": _interval(sample, winner),
+        "dev": score,
         "best_single": _best_single(dev, expert),
         "gain": asdict(gain),
-        "bias_corrected": corrected,
-        "optimism": sample.metric.sign * (winner.in_sample - corrected),
+        "optimism": sample.metric.sign * (winner.in_sample - score["score"]),
         "by_size": _by_size(dev, name, winner, limit),
-        "classes": class_report(winner.predictions, sample.labels) if sample.classes else None,
+        "classes": class_report(predictions, sample.labels) if sample.classes else None,
         "excluded": np.setdiff1d(np.arange(sample.models), dev.usable).tolist(),
     }
     return Ensemble(name, winner.blend, sample.models, sample.classes, winner.threshold, contest)
@@ -117,16 +110,15 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
 
     final = blends[ALL_ROWS]
     in_sample = metric.score(recentre(final.apply(sample.predictions), threshold), sample.labels)
-    (loss,) = smooth_loss(replace(sample, predictions=combined[None]))([], np.array([0]))
-    return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), loss, scorable)
+    return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), scorable)
 
 
 def _row(entry: Entry) -> dict[str, Any]:
     return {"in_sample": entry.in_sample, "out_of_fold": entry.out_of_fold, "members": entry.blend.members}
 
 
-def _interval(sample: Sample, entry: Entry) -> dict[str, float]:
-    return asdict(interval(sample.metric.name, entry.predictions, sample.labels, sample.groups))
+def _interval(sample: Sample, predictions: np.ndarray) -> dict[str, float]:
+    return asdict(interval(sample.metric.name, predictions, sample.labels, sample.groups))
 
 
 def _best_single(dev: Dev, expert: Entry) -> dict[str, Any]:
@@ -135,7 +127,7 @@ def _best_single(dev: Dev, expert: Entry) -> dict[str, Any]:
     return {
         "index": index,
         "in_sample": expert.in_sample,
-        **_interval(dev.sample, expert),
+        **_interval(dev.sample, expert.predictions),
         "threshold": expert.threshold,
         "optimism": selection_bias(dev.sample, models, dev.usable.tolist().index(index)),
     }

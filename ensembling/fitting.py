@@ -62,7 +62,10 @@ def fit_tasks(
     folds: int = 5,
     seed: int = 0,
 ) -> dict[str, Ensemble]:
-    """`fit` for each task, using at most `max_total` distinct models among them all."""
+    """`fit` for each task, using at most `max_total` distinct models among them all.
+
+    Where a vote is forced, a regression task takes the mean with the same weights.
+    """
     _check_options(combiner, max_members, folds, seed)
     if max_total is not None:
         _require_whole("max_total", max_total, 1)
@@ -70,17 +73,23 @@ def fit_tasks(
     if max_total is not None and max_total >= min(len(distinct), max_members * len(problems)):
         max_total = None
 
+    combiners = {task: _suited(combiner, problem.metric) for task, problem in problems.items()}
     devs: dict[str, Dev] = {}
     fold_of_group: dict[str, int] = {}
     for task, problem in sorted(problems.items()):
         with _naming(task):
             # Tasks that choose their models together must also leave a group out together.
-            devs[task] = _read(problem, combiner, folds, seed, fold_of_group if max_total else {})
+            devs[task] = _read(problem, combiners[task], folds, seed, fold_of_group if max_total else {})
             if not len(set(problem.names)) == len(problem.names) == devs[task].sample.models:
                 raise InputError(f"names must be {devs[task].sample.models} different names, one a model.")
     if max_total:
         devs = _with_pools(devs, problems, max_members, max_total)
-    return {task: hold_contest(devs[task], combiner, max_members) for task in problems}
+    return {task: hold_contest(devs[task], combiners[task], max_members) for task in problems}
+
+
+def _suited(combiner: str, metric: str) -> str:
+    on_scores = combiner in COMBINERS and metric in METRICS and METRICS[metric].kind == "regression"
+    return (COMBINERS[combiner].for_scores or combiner) if on_scores else combiner
 
 
 def _with_pools(

@@ -10,13 +10,10 @@ MOST_DRAWS, FEWEST_DRAWS = 200, 30
 ROW_VISITS = 100_000_000  # between those limits, draws x contenders x rows stays below this
 
 
-def selection_bias(
-    sample: Sample, contenders: Iterable[np.ndarray], winner: int, handicaps: np.ndarray | float = 0.0
-) -> float:
+def selection_bias(sample: Sample, contenders: Iterable[np.ndarray], winner: int) -> float:
     """Choose on a bootstrap draw, score on the rows left out, and see how far short of `winner` that falls.
 
-    The draw's choice is the contender with the best score less its handicap. Scoring the winner on the same
-    left-out rows cancels most of the draws' noise.
+    Scoring the winner on the same left-out rows cancels most of the draws' noise.
     """
     scorers = [sample.metric.scorer(predictions, sample.labels) for predictions in contenders]
     draws = np.clip(ROW_VISITS // (len(scorers) * len(sample.labels)), FEWEST_DRAWS, MOST_DRAWS)
@@ -26,6 +23,6 @@ def selection_bias(
         drawn = sample.resample(random)
         left_out = (drawn == 0) * 1.0
         if left_out.any():
-            choice = np.argmax(sign * np.array([score(drawn) for score in scorers]) - handicaps)
+            choice = np.argmax(sign * np.array([score(drawn) for score in scorers]))
             shortfalls.append(sign * (scorers[winner](left_out) - scorers[choice](left_out)))
     return float(np.mean(shortfalls)) if shortfalls else 0.0

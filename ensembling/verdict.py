@@ -8,43 +8,45 @@ from tunesemble.core.intervals import paired_jackknife
 from tunesemble.ensembling.combiners import DEFAULT
 from tunesemble.ensembling.sample import Sample
 
-# Among a dozen challengers, one often leads by a standard error through luck. The smooth loss is a steadier
-# witness than the metric, so a lead that it contradicts must be one that a dozen tries rarely give.
-ERRORS_IF_CONTRADICTED = 2.5
 ROUNDING = 1e-9
 
 
 class Verdict(NamedTuple):
     winner: str
     reason: str
-    margins: np.ndarray  # the lead that each combiner needed
 
 
-def judge(sample: Sample, predictions: dict[str, np.ndarray], losses: dict[str, float]) -> Verdict:
-    """The winner is the combiner furthest beyond its margin. Both dicts are out of fold, by combiner."""
-    default = predictions[DEFAULT]
-    least_lead = ROUNDING * (abs(sample.merit(default)) or 1)
-    leads, margins, wording = {}, {}, {}
+def judge(
+    sample: Sample, predictions: dict[str, np.ndarray], rows: np.ndarray | slice = slice(None)
+) -> Verdict:
+    """The winner's out-of-fold lead on `rows` is furthest beyond one paired standard error."""
+    default, labels, groups = predictions[DEFAULT][rows], sample.labels[rows], sample.groups[rows]
+    score = sample.metric.score(default, labels)
+    least_lead = ROUNDING * (abs(score) or 1)
+    leads, errors = {DEFAULT: 0.0}, {DEFAULT: 0.0}
     for name, challenger in predictions.items():
-        leads[name], error, _ = paired_jackknife(
-            sample.metric.name, challenger, default, sample.labels, sample.groups
-        )
-        margins[name], wording[name] = error, f"one paired standard error ({error:.2g})"
-        if losses[name] > losses[DEFAULT]:
-            margins[name] *= ERRORS_IF_CONTRADICTED
-            wording[name] = (
-                f"the {ERRORS_IF_CONTRADICTED} paired standard errors ({margins[name]:.2g}) "
-                "asked of a combiner with a worse smooth loss"
+        if sample.metric.sign * (sample.metric.score(challenger[rows], labels) - score) > least_lead:
+            leads[name], errors[name], _ = paired_jackknife(
+                sample.metric.name, challenger[rows], default, labels, groups
             )
 
-    winner = max(leads, key=lambda name: leads[name] - margins[name])
-    leader = max(leads, key=lambda name: leads[name])
-    if leads[winner] - margins[winner] > least_lead:
-        reason = f"{winner} beat {DEFAULT} by {leads[winner]:.2g} out of fold, more than {wording[winner]}."
-    elif leads[leader] > least_lead:
-        winner = DEFAULT
-        lead = f"{leader} led by only {leads[leader]:.2g}"
-        reason = f"{DEFAULT} is the default, and {lead}, within {wording[leader]}."
-    else:
-        winner, reason = DEFAULT, f"{DEFAULT} is the default, and nothing scored better out of fold."
-    return Verdict(winner, reason, np.array(list(margins.values())))
+    winner = max(leads, key=lambda name: leads[name] - errors[name])
+    if leads[winner] - errors[winner] > least_lead:
+        lead = f"{winner} beat {DEFAULT} by {leads[winner]:.2g} out of fold"
+        return Verdict(winner, f"{lead}, more than one paired standard error ({errors[winner]:.2g}).")
+    if (leader := max(leads, key=lambda name: leads[name])) != DEFAULT:
+        lead = f"{leader} led by only {leads[leader]:.2g}, within one paired standard error"
+        return Verdict(DEFAULT, f"{DEFAULT} is the default, and {lead} ({errors[leader]:.2g}).")
+    return Verdict(DEFAULT, f"{DEFAULT} is the default, and nothing scored better out of fold.")
+
+
+def judged_out_of_fold(sample: Sample, predictions: dict[str, np.ndarray], folds: np.ndarray) -> np.ndarray:
+    """Each fold as predicted by the combiner that wins on the other folds.
+
+    The winner's own score would include the luck that made it the winner among a dozen.
+    """
+    combined = np.empty_like(predictions[DEFAULT])
+    for fold in np.unique(folds):
+        held_out = folds == fold
+        combined[held_out] = predictions[judge(sample, predictions, ~held_out).winner][held_out]
+    return combined

@@ -13,7 +13,7 @@ from tunesemble.ensembling import COMBINERS, Problem, fit, fit_tasks
 from tunesemble.ensembling.folds import assign_folds
 from tunesemble.ensembling.optimism import selection_bias
 from tunesemble.ensembling.thresholds import best_threshold, recentre
-from tunesemble.ensembling.verdict import judge
+from tunesemble.ensembling.verdict import judge, judged_out_of_fold
 
 
 def row_of(ensemble, name):
@@ -33,7 +33,6 @@ def test_pure_noise_scores_chance_out_of_fold_and_far_more_in_sample(metric, cha
     assert np.mean([row_of(each, "greedy")["in_sample"] for each in ensembles]) > chance + 3 * error
     for honest in (
         [each.contest["dev"]["score"] for each in ensembles],
-        [each.contest["bias_corrected"] for each in ensembles],
         [each["score"] for each in single],
         [each["in_sample"] - each["optimism"] for each in single],
     ):
@@ -63,29 +62,43 @@ def test_the_contest_reports_a_real_gain_and_its_cost():
     assert [row["limit"] for row in contest["by_size"]] == [1, 2, 3, 4, 5]
     assert all(len(row["members"]) <= row["limit"] for row in contest["by_size"])
     assert contest["by_size"][0]["out_of_fold"] > contest["by_size"][-1]["out_of_fold"]
-    assert contest["by_size"][-1]["out_of_fold"] == contest["dev"]["score"]
+    assert contest["by_size"][-1]["out_of_fold"] == row_of(ensemble, contest["winner"])["out_of_fold"]
     assert np.sum(contest["classes"]["confusion"]) == 400
 
 
 @pytest.mark.parametrize(
-    ("mended", "loss", "winner", "phrase"),
+    ("mended", "winner", "phrase"),
     [
-        (10, 0.9, "greedy", "nothing scored better"),
-        (13, 0.9, "greedy", "within one paired standard error"),
-        (18, 0.9, "rival", "more than one paired standard error"),
-        (18, 1.1, "greedy", "worse smooth loss"),
-        (30, 1.1, "rival", "worse smooth loss"),
+        (10, "greedy", "nothing scored better"),
+        (13, "greedy", "within one paired standard error"),
+        (18, "rival", "more than one paired standard error"),
     ],
 )
-def test_a_challenger_must_clear_its_margin(mended, loss, winner, phrase):
+def test_a_challenger_must_clear_its_margin(mended, winner, phrase):
     # The rival spoils 10 rows, so its lead is (mended - 10) / sqrt(mended + 10) standard errors.
     default = np.arange(200) >= 100
     rival = default.copy()
     rival[:mended], rival[-10:] = True, False
     predictions = {"greedy": np.eye(2)[default * 1], "rival": np.eye(2)[rival * 1]}
-    verdict = judge(sample_of([], np.ones(200, int), "accuracy"), predictions, {"greedy": 1, "rival": loss})
+    verdict = judge(sample_of([], np.ones(200, int), "accuracy"), predictions)
     assert verdict.winner == winner
     assert phrase in verdict.reason
+
+
+def test_a_fold_is_not_scored_by_a_combiner_that_only_it_favours():
+    folds, labels = np.arange(200) % 5, np.ones(200, int)
+    default = np.arange(200) >= 100
+    predictions = {"greedy": np.eye(2)[default * 1], "lucky": np.eye(2)[(default | (folds == 0)) * 1]}
+    sample = sample_of([], labels, "accuracy")
+    assert judge(sample, predictions).winner == "lucky"
+    assert METRICS["accuracy"].score(judged_out_of_fold(sample, predictions, folds), labels) == 0.5
+
+
+def test_a_forced_vote_is_a_mean_for_a_regression_task():
+    names = [str(model) for model in range(len(simulate("accuracy")[0]))]
+    problems = {metric: Problem(names, *simulate(metric), metric) for metric in ("accuracy", "rmse")}
+    ensembles = fit_tasks(problems, combiner="expert_vote_50")
+    assert [each.combiner for each in ensembles.values()] == ["expert_vote_50", "expert_mean_50"]
 
 
 def test_stacking_wins_when_every_model_is_biased():
@@ -133,7 +146,7 @@ def test_a_threshold_is_not_scored_on_the_rows_that_chose_it():
 def test_groups_stop_copies_of_a_row_from_leaking():
     predictions, labels = noise(200, 30)
     copies = predictions.repeat(8, axis=1), labels.repeat(8)
-    assert fit(*copies, "pearson").contest["dev"]["low"] > 0.6
+    assert fit(*copies, "pearson").contest["dev"]["low"] > 0.5
     assert fit(*copies, "pearson", groups=np.arange(30).repeat(8)).contest["dev"]["low"] < 0
 
 
