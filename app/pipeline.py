@@ -45,9 +45,10 @@ class Plan:
         return Space(self.study, self.tasks)
 
     @contextmanager
-    def opened(self, encoders: list[Pretrained], timed: bool) -> Iterator[tuple[StudyFolder, Lease]]:
-        with Lease(self.storage, timed, self.started) as lease:
-            folder, changes = set_up(self.storage, self.study, self.dataset)
+    def opened(self, encoders: list[Pretrained], searching: bool) -> Iterator[tuple[StudyFolder, Lease]]:
+        with Lease(self.storage, timed=searching, started=self.started) as lease:
+            space = self.space.dimensions if searching else None
+            folder, changes = set_up(self.storage, self.study, self.dataset, space)
             for change in changes:
                 say(f"Changed since the last run: {change}", stderr=True)
             for encoder in encoders:
@@ -61,7 +62,7 @@ def train_one(plan: Plan) -> dict[str, Any]:
 
     spec, rungs = ModelSpec.of(plan.study.fixed, plan.tasks), plan.study.search.checkpoints
     with (
-        plan.opened([find_pretrained(spec.recipe.encoder)], timed=False) as (folder, _),
+        plan.opened([find_pretrained(spec.recipe.encoder)], searching=False) as (folder, _),
         StatusLine() as line,
     ):
         trials = folder.trials()
@@ -105,7 +106,7 @@ def _searched(plan: Plan) -> Iterator[StudyFolder]:
     from tunesemble.search.proposer import has_work
 
     space = plan.space
-    with plan.opened(space.encoders(), timed=True) as (folder, lease), Tracker(folder):
+    with plan.opened(space.encoders(), searching=True) as (folder, lease), Tracker(folder):
         budget_end = plan.started + (plan.study.search.time or math.inf) - lease.spent_before
         with StatusLine() as line:
             progress = SearchProgress(folder, line, space.planned_trials(), budget_end)

@@ -2,9 +2,11 @@
 
 import re
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
-from tunesemble.core.dataset import Dataset
+from tunesemble.core.dataset import Dataset, TaskData
+from tunesemble.core.dimensions import Choices, Dimension
 from tunesemble.core.errors import InputError
 from tunesemble.core.folder import FORMAT, MANIFEST, StudyFolder
 from tunesemble.core.storage import Storage
@@ -48,7 +50,9 @@ def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | N
     return None
 
 
-def set_up(storage: Storage, study: Study, dataset: Dataset) -> tuple[StudyFolder, list[str]]:
+def set_up(
+    storage: Storage, study: Study, dataset: Dataset, space: Mapping[str, Dimension] | None
+) -> tuple[StudyFolder, list[str]]:
     """The folder, now holding this study, and what differs from the last run. Needs the lease."""
     refuse_unusable(storage, study, dataset)
     storage.sweep()
@@ -76,11 +80,15 @@ def set_up(storage: Storage, study: Study, dataset: Dataset) -> tuple[StudyFolde
     settings = _without_secrets(study)
     changes = [] if is_new else _differences(manifest["study"], settings)
     facts = {name: describe_rows(data) for name, data in dataset.tasks.items()}
+    if space is not None:  # As searched, which for the default space the study does not say.
+        manifest["space"] = {
+            key: d.values if isinstance(d, Choices) else d.model_dump() for key, d in space.items()
+        }
     storage.write_json(MANIFEST, manifest | {"study": settings, "data": facts})
     return StudyFolder(storage.url()), changes
 
 
-def describe_rows(data: Any) -> dict[str, Any]:
+def describe_rows(data: TaskData) -> dict[str, Any]:
     splits = {"train": data.train, "dev": data.dev, "holdout": data.holdout, "test": data.test}
     rows = {name: 0 if frame is None else len(frame) for name, frame in splits.items()}
     return {**data.facts, "rows": rows, "classes": list(data.task.classes), "skipped": data.skipped}

@@ -1,14 +1,14 @@
 """Makes an export an MLflow model. It carries tunesemble's own code, so no package index is asked for it."""
 
-import shutil
 import sys
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from tunesemble.core.errors import InputError
+from tunesemble.core.own_code import copy_code
 from tunesemble.ensembling.serving import Export, class_values, probability_columns
 from tunesemble.reports.tracking import import_mlflow
 
@@ -74,7 +74,7 @@ def add_mlflow_model(path: Path) -> None:
     mlflow.pyfunc.add_to_model(model, loader_module=__name__, code="code", **environments)
     model.save(path / "MLmodel")
     _write_environment(path)
-    _copy_code(path / "code")
+    copy_code(path / "code")
 
 
 def _write_environment(path: Path) -> None:
@@ -89,20 +89,3 @@ def _write_environment(path: Path) -> None:
         f"name: tunesemble-export\nchannels: [conda-forge]\n"
         f"dependencies:\n- python={python}\n- pip\n- pip: [-r requirements.txt]\n"
     )
-
-
-def _copy_code(target: Path) -> None:
-    """Package by package, since in a checkout they do not lie inside one another."""
-    for package in (
-        "tunesemble",
-        "tunesemble.core",
-        "tunesemble.ensembling",
-        "tunesemble.reports",
-        "tunesemble.search",
-    ):
-        spec = util.find_spec(package)
-        assert spec is not None and spec.origin is not None
-        destination = target.joinpath(*package.split("."))
-        destination.mkdir(parents=True)
-        for source in Path(spec.origin).parent.glob("*.py"):
-            shutil.copyfile(source, destination / source.name)

@@ -1,10 +1,13 @@
 """What `check` says about a study before anything is trained."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
+from tunesemble.core.cost import product_speed, training_seconds
 from tunesemble.core.dataset import Dataset, TaskData
 from tunesemble.core.folder_setup import describe_rows
 from tunesemble.core.pretrained import find_pretrained
@@ -28,7 +31,7 @@ def preflight(
         for key in study.recipe
         if all(needs := [unmet_need(key, s.recipe, tasks) for s in specimens])
     }
-    return {
+    result: dict[str, Any] = {
         "name": study.name,
         "tasks": {
             name: {
@@ -49,6 +52,18 @@ def preflight(
         },
         "notes": [f"recipe.{key} has no effect: it needs {needs[0]}." for key, needs in idle.items()],
     }
+    return result | {"seconds": _forecast(study, result["tasks"], specimens, trials)}
+
+
+def _forecast(
+    study: Study, tasks: dict[str, Any], specimens: Sequence[ModelSpec], trials: int | None
+) -> dict[str, float]:
+    """On this machine, if no trial were pruned."""
+    rows = {name: task["rows"]["train"] for name, task in tasks.items()}
+    tokens = {name: task["mean_tokens"] for name, task in tasks.items()}
+    speed = product_speed(specimens[0])
+    trial = fmean(training_seconds(spec, rows, tokens, speed) for spec in specimens)
+    return {"trial": trial, "search": min(trial * (trials or math.inf), study.search.time or math.inf)}
 
 
 def _lengths(data: TaskData, spec: ModelSpec) -> dict[str, Any]:

@@ -102,6 +102,11 @@ def show_check(result: dict[str, Any]) -> None:
         f"Disk: up to {disk['weights']} of checkpoints ({disk['checkpoint']} each), {disk['running_trial']} "
         f"for each running trial and {disk['export']} for the export."
     )
+    seconds = {key: duration(value) for key, value in result["seconds"].items()}
+    say(
+        f"Time on this machine, roughly: {seconds['trial']} a trial; "
+        f"{seconds['search']} in all, less with pruning."
+    )
     for note in result["notes"]:
         say(note)
 

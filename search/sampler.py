@@ -1,5 +1,6 @@
 """Optuna's proposals. Its history is rebuilt from the study folder each time, so it has no state to lose."""
 
+import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from statistics import fmean
@@ -102,9 +103,14 @@ class Sampler:
         at_random = optuna.samplers.RandomSampler(seed)
         study = optuna.create_study(direction="maximize", sampler=at_random)
         if settings.sampler == "tpe":
-            study.sampler = optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True, group=True, constant_liar=True
-            )
+            with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+                study.sampler = optuna.samplers.TPESampler(
+                    seed=seed,
+                    n_startup_trials=RANDOM_TRIALS,
+                    multivariate=True,
+                    group=True,
+                    constant_liar=True,
+                )
             study.add_trials(self.history(trials, turn))
         for _ in range(tries):
             asked = study.ask()
