@@ -112,12 +112,13 @@ class Space:
             if self.is_sensible(values):
                 yield values
 
-    def encoders(self) -> list[Pretrained]:
+    def encoder_names(self) -> list[str]:
         searched = self.dimensions.get("encoder")
-        names = [spec.recipe.encoder for spec in self.specimens] + (
-            searched.values if isinstance(searched, Choices) else []
-        )
-        return [find_pretrained(name) for name in dict.fromkeys(names)]
+        choices = searched.values if isinstance(searched, Choices) else []
+        return list(dict.fromkeys([spec.recipe.encoder for spec in self.specimens] + choices))
+
+    def encoders(self) -> list[Pretrained]:
+        return [find_pretrained(name) for name in self.encoder_names()]
 
     def _probe(self) -> None:
         """Draws recipes until each key is seen to matter; nested conditions make that hard to deduce."""
