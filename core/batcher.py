@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
+from tunesemble.core.hardware import to_device
 from tunesemble.core.inference import pool_all
 from tunesemble.core.learner import Batch, Learner
 from tunesemble.core.packing import pack
@@ -38,7 +38,5 @@ class Batcher:
 
     def batch(self, task: int, rows: np.ndarray) -> Batch:
         inputs = self.pooled[task][:, rows] if self.pooled else pack(self.sides[task], rows, self.device)
-        labels, weights = (
-            torch.from_numpy(a[task][rows]).to(self.device) for a in (self.labels, self.row_weights)
-        )
+        labels, weights = (to_device(a[task][rows], self.device) for a in (self.labels, self.row_weights))
         return Batch(task, inputs, labels, weights)

@@ -87,7 +87,8 @@ class Encoder(nn.Module):
         """[tokens, width] in float32, so that a small perturbation survives until the first norm."""
         # A sparse gradient spares the CPU a table of zeros at every step.
         embedded = F.embedding(packed.ids, self.words, sparse=self.words.is_cpu)
-        embedded = embedded + self.positions.index_select(0, packed.positions)
+        # Not index_select, whose gradient CUDA adds up in no fixed order.
+        embedded = embedded + F.embedding(packed.positions, self.positions)
         if self.segment_count > 1:
             embedded = embedded + F.one_hot(packed.segments, self.segment_count).float() @ self.segments
         return embedded

@@ -1,5 +1,6 @@
-"""Which device and number format to compute in."""
+"""Which device and number format to compute in, and how arrays get there."""
 
+import numpy as np
 import torch
 
 
@@ -16,3 +17,10 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return torch.bfloat16
     return torch.float32
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":  # A plain copy would wait for all the work that the GPU has queued.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

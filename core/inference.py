@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunesemble.core.hardware import compute_dtype
+from tunesemble.core.hardware import compute_dtype, to_device
 from tunesemble.core.model import Model
 from tunesemble.core.packing import WIDTH_STEP, pack
 from tunesemble.core.records import ModelSpec
@@ -39,7 +39,7 @@ def pool_all(model: Model, task: int, sides: Sequence[Sequences]) -> Tensor:
             alike = np.flatnonzero(widths == width)
             size = max(1, budget // width)
             for rows in np.split(alike, range(size, len(alike), size)):
-                vectors[torch.from_numpy(rows)] = model.pool(
+                vectors[to_device(rows, device)] = model.pool(
                     task, pack([side], rows, device, share_rows=False)
                 )
     return pooled

@@ -51,10 +51,19 @@ class Optimiser:
         if self.gradient.scaled:
             overflowed = norm.isfinite().logical_not().float()
             self.gradient.loss_scale *= torch.where(overflowed > 0, 0.5, LOSS_SCALE_GROWTH)
+        if vector.is_mps:  # In torch 2.11 its kernel accepts grad_scale and found_inf, and ignores both.
+            if not overflowed:
+                vector /= divisor
+                self._adamw(None, None)
+        else:
+            self._adamw(divisor, overflowed)
+        self.weights.publish()
+
+    def _adamw(self, divisor: Tensor | None, overflowed: Tensor | None) -> None:
         for (stretch, share, decay), steps in zip(self.groups, self.state["steps"], strict=True):
             adamw(
                 [self.weights.values[stretch]],
-                [vector[stretch]],
+                [self.gradient.vector[stretch]],
                 [self.state["mean"][stretch]],
                 [self.state["variance"][stretch]],
                 [],
@@ -70,4 +79,3 @@ class Optimiser:
                 amsgrad=False,
                 maximize=False,
             )
-        self.weights.publish()

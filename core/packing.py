@@ -1,8 +1,9 @@
 """A batch of sequences laid out without padding.
 
 Everything but attention runs on one flat list of tokens. For attention the same tokens are gathered
-into a grid whose rows hold as many whole sequences as fit. Both sizes are rounded up, so that a few
-shapes recur: kernels are cached by shape, and so would CUDA graphs be.
+into a grid whose rows hold as many whole sequences as fit. The grid's width is rounded up, and so is
+the token count as far as the grid has spare cells, so that a few shapes recur: kernels are cached by
+shape, and so would CUDA graphs be.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tunesemble.core.hardware import to_device
 from tunesemble.core.tokens import Sequences, spans
 
 TOKEN_STEP = 32
@@ -64,7 +66,7 @@ def pack(
     per_token[:, : len(ids)] = ids, positions, segments
     starts = np.concatenate([[0], np.cumsum(lengths)])
     arrays = (*per_token, cell_of_token, token_of_cell, owners.reshape(-1, width), starts)
-    return Packed(*(torch.from_numpy(array).to(device) for array in arrays))  # type: ignore[arg-type]
+    return Packed(*(to_device(array, device) for array in arrays))  # type: ignore[arg-type]
 
 
 def _first_fit(lengths: np.ndarray, width: int) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from tokenizers import BertWordPieceTokenizer, Tokenizer
 
 from tunesemble.core.errors import InputError
@@ -16,6 +17,8 @@ from tunesemble.core.schema import Section
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
 WEIGHTS = "model.safetensors"
 FILES = [WEIGHTS, "config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"]
+# JSON from an encoder's name to a copy of it. On a cluster the name may be a folder on another machine.
+STAND_INS = "TUNESEMBLE_ENCODERS"
 
 
 class Architecture(Section):
@@ -51,7 +54,8 @@ class Pretrained:
 
 @cache
 def find_pretrained(name: str) -> Pretrained:
-    folder = Path(name) if Path(name).is_dir() else _download(name)
+    place = Path(json.loads(os.environ.get(STAND_INS, "{}")).get(name, name))
+    folder = place if place.is_dir() else _download(name)
     for needed in ("config.json", WEIGHTS):
         if not (folder / needed).is_file():
             raise InputError(f"The encoder {name!r} has no {needed}.")
@@ -72,9 +76,15 @@ def find_pretrained(name: str) -> Pretrained:
             norm_epsilon=config.get("layer_norm_eps", 1e-12),
             pooler=pooler,
         )
-    except (json.JSONDecodeError, KeyError, SafetensorError) as error:
-        raise InputError(f"The encoder {name!r} is damaged or incomplete: {error!r}") from None
-    return Pretrained(folder / WEIGHTS, architecture, _tokenizer_json(name, folder), first_position)
+        return Pretrained(folder / WEIGHTS, architecture, _tokenizer_json(name, folder), first_position)
+    except InputError:
+        raise
+    except Exception as error:  # tokenizers raises the base class itself.
+        raise InputError(f"The encoder {name!r} is damaged or incomplete: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
 def _download(name: str) -> Path:
@@ -101,9 +111,8 @@ def _download(name: str) -> Path:
     except InputError:
         raise
     except Exception as error:  # The hub's client raises many unrelated kinds.
-        cause = str(error).strip().splitlines()[0]
         raise InputError(
-            f"The encoder {name!r} is neither a folder nor to be had from the hub: {cause}"
+            f"The encoder {name!r} is neither a folder nor to be had from the hub: {_cause(error)}"
         ) from None
 
 
@@ -124,6 +133,10 @@ def _tokenizer_json(name: str, folder: Path) -> str:
     elif (folder / "vocab.txt").is_file():
         settings_file = folder / "tokenizer_config.json"
         settings = json.loads(settings_file.read_bytes()) if settings_file.is_file() else {}
+        # Others, such as BertJapaneseTokenizer, also keep a vocab.txt but cut words by other rules.
+        kind = (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
+        if kind not in ("BertTokenizer", "DistilBertTokenizer"):
+            raise InputError(f"The encoder {name!r} has no tokenizer.json, and its {kind} is not supported.")
         tokenizer = BertWordPieceTokenizer(
             str(folder / "vocab.txt"),
             lowercase=settings.get("do_lower_case", True),

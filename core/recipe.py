@@ -70,7 +70,9 @@ class Recipe(Section):
 
     epochs: int = Field(3, ge=1, le=1000, description="An epoch has as many batches as the tasks' rows fill")
     batch_size: int = Field(32, ge=1, le=4096, description="Examples in a batch, all from one task")
-    max_rows: int | None = Field(None, ge=1, description="Most rows that one task adds to an epoch")
+    max_rows: int | None = Field(
+        None, ge=1, description="Most rows that one task adds to an epoch, in whole batches"
+    )
     sampling: Literal["sequential", "round_robin", "proportional", "annealed"] = Field(
         "annealed", description="Which task each batch comes from"
     )

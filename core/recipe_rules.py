@@ -1,6 +1,6 @@
 """How a recipe's keys bear on each other: defaults, keys without effect, and senseless combinations."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tunesemble.core.errors import InputError, nearest
@@ -9,6 +9,7 @@ from tunesemble.core.recipe import Recipe
 from tunesemble.core.task import Task
 
 PAL_HEADS = 12
+COMPETITION = "two or more tasks and an encoder that is not frozen"
 
 
 def default_rate(architecture: Architecture, frozen: bool) -> float:
@@ -51,10 +52,13 @@ def with_defaults(recipe: Recipe, tasks: Mapping[str, Task], architecture: Archi
     )
 
 
+def tasks_compete(recipe: Recipe, trained: Sequence[Task]) -> bool:
+    """Whether tasks share trainable weights. Heads and adapters, PALs included, belong to one task each."""
+    return len(trained) > 1 and not recipe.frozen
+
+
 def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architecture) -> None:
-    for task in trained:
-        if not (task.is_pair and recipe.pairs == "cosine"):
-            continue
+    for task in _cosine_tasks(recipe, trained):
         if len(task.classes) > 2:
             raise InputError(
                 f"recipe: pairs: cosine gives one number, which cannot tell apart the "
@@ -66,10 +70,8 @@ def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architec
                 "Add an adapter, or use cross or concat."
             )
     for key, plain in (("surgery", "none"), ("task_weighting", "fixed")):
-        if getattr(recipe, key) != plain and len(trained) < 2:
-            raise InputError(f"recipe: {key}: {getattr(recipe, key)} needs two or more tasks to balance.")
-    if recipe.surgery != "none" and recipe.frozen and recipe.adapter != "pal":
-        raise InputError(f"recipe: surgery: {recipe.surgery} needs shared weights, and frozen trains none.")
+        if getattr(recipe, key) != plain and not tasks_compete(recipe, trained):
+            raise InputError(f"recipe: {key}: {getattr(recipe, key)} needs {COMPETITION}.")
     if recipe.pooling == "pooler" and not architecture.pooler:
         raise InputError(f"recipe: pooling: {recipe.encoder} has no pretrained pooler. Use first or mean.")
     if recipe.adapter == "pal" and (recipe.adapter_size or 0) % PAL_HEADS:
@@ -96,13 +98,18 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
         lambda r, ts: r.cosine.loss == "standard" and any(not t.classes for t in _cosine_tasks(r, ts)),
     ),
     "adapter_size": ("an adapter", lambda r, ts: r.adapter != "none"),
-    "surgery": ("two or more tasks", lambda r, ts: len(ts) > 1),
+    "surgery": (COMPETITION, tasks_compete),
     "sampling": ("two or more tasks, without pcgrad", lambda r, ts: len(ts) > 1 and r.surgery != "pcgrad"),
-    "task_weighting": ("two or more tasks", lambda r, ts: len(ts) > 1),
-    "task_weights": ("that task and another one", lambda r, ts: len(ts) > 1),
+    "task_weighting": (COMPETITION, tasks_compete),
+    # AdamW undoes any constant factor on the gradient of weights that one task has to itself.
+    "task_weights": (f"that task among {COMPETITION}", tasks_compete),
     "class_weights": ("a classification task", lambda r, ts: any(t.classes for t in ts)),
     "warmup": ("schedule: linear", lambda r, ts: r.schedule == "linear"),
     "layer_decay": ("an encoder that is not frozen", lambda r, ts: not r.frozen),
+    "dropout": (
+        "an encoder that is not frozen, or a head other than a cosine",
+        lambda r, ts: not r.frozen or len(_cosine_tasks(r, ts)) < len(ts),
+    ),
     "smart.epsilon": ("smart.lambda above 0", lambda r, ts: r.smart.strength),
     "smart.steps": ("smart.lambda above 0", lambda r, ts: r.smart.strength),
     "smart.eta": ("smart.lambda above 0", lambda r, ts: r.smart.strength),

@@ -72,7 +72,7 @@ class PcGrad(Remembering):
         mixes = torch.eye(len(self.gram), device=self.gram.device)
         for other, products in enumerate(self.gram):
             conflict = (mixes @ products).clamp(max=0) / products[other].clamp(min=1e-30)
-            conflict[other] = 0
+            conflict[other].zero_()  # Assigning a number would be a copy from the host, which waits.
             mixes[:, other] -= conflict
         torch.mv(self.memory.T, (weights / weights.mean()) @ mixes, out=self.gradient)
 

@@ -26,8 +26,10 @@ class DynamicWeights(FixedWeights):
         self.state = {"means": self.means, "seen": self.seen}
 
     def weigh(self, task: int, loss: Tensor) -> Tensor:
-        self.seen[task] += 1
-        self.means[task].lerp_(loss, torch.maximum(self.rates, 1 / self.seen[task]))
+        counts = loss.isfinite()  # An overflow in float16 must not stay in the means for ever.
+        self.seen[task] += counts
+        rates = torch.where(counts, torch.maximum(self.rates, 1 / self.seen[task]), 0)
+        self.means[task].lerp_(torch.where(counts, loss, 0), rates)
         recent, earlier = self.means.T
         shares = (recent / earlier.clamp(min=1e-12) / self.TEMPERATURE).softmax(0)
         return self.weights[task] * len(shares) * shares[task]

@@ -1,5 +1,6 @@
 """Text to token ids, once; then ids to the sequences that a recipe asks for, by array arithmetic."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -52,7 +53,7 @@ class Encoded:
 
 class Vocabulary:
     def __init__(self, tokenizer_json: str) -> None:
-        self.tokenizer = Tokenizer.from_str(tokenizer_json)
+        self.tokenizer = Tokenizer.from_str(_without_special_pieces(tokenizer_json))
         # A "[SEP]" in someone's text is five characters, not a separator.
         self.tokenizer.encode_special_tokens = True
         # Families differ in their special tokens, so read them off an example: open A middle B close.
@@ -62,6 +63,8 @@ class Vocabulary:
         self.open = probe.ids[: first[0]]
         self.middle = probe.ids[first[-1] + 1 : second[0]]
         self.close = probe.ids[second[-1] + 1 :]
+        # RoBERTa's tokenizers leave both texts in segment 0, even for a model that has two.
+        self.marks_second = probe.type_ids[second[0]] == 1
 
     def tokenise(self, examples: pd.DataFrame) -> list[Ragged]:
         """One Ragged for each text column, without special tokens and not yet cut to length."""
@@ -91,12 +94,12 @@ class Vocabulary:
         kept = _truncate([text.lengths for text in texts], max_length - special_count)
         lengths = np.sum(kept, axis=0) + special_count
         tokens = Ragged(np.empty(lengths.sum(), np.int32), lengths)
-        cursor = tokens.starts.copy()
+        cursor, boundaries = tokens.starts.copy(), lengths
         for index, special in enumerate(specials):
             for token in special:
                 tokens.ids[cursor] = token
                 cursor += 1
-            if index == 1:
+            if index == 1 and self.marks_second:
                 boundaries = cursor - tokens.starts
             if index < len(texts):
                 text = texts[index]
@@ -104,6 +107,19 @@ class Vocabulary:
                 cursor += kept[index]
         truncated = np.sum([text.lengths for text in texts], axis=0) > max_length - special_count
         return Sequences(tokens, boundaries, truncated)
+
+
+def _without_special_pieces(tokenizer_json: str) -> str:
+    """XLM-RoBERTa also lists "</s>" and the like as ordinary pieces, which would match someone's text."""
+    if '"Unigram"' not in tokenizer_json:
+        return tokenizer_json
+    settings = json.loads(tokenizer_json)
+    if settings["model"]["type"] == "Unigram":
+        special = {token["content"] for token in settings["added_tokens"] if token["special"]}
+        for piece in settings["model"]["vocab"]:
+            if piece[0] in special:
+                piece[0] += " "  # Spaces are replaced before pieces are looked up.
+    return json.dumps(settings)
 
 
 def _truncate(lengths: list[np.ndarray], room: int) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ from tunesemble.core.dropout import PERIOD
 from tunesemble.core.learner import Batch, Learner
 from tunesemble.core.optimiser import Optimiser
 from tunesemble.core.pretrained import Pretrained
+from tunesemble.core.recipe_rules import tasks_compete
 from tunesemble.core.records import ModelSpec
 from tunesemble.core.regularisers import REGULARISERS
 from tunesemble.core.sampling import plan_steps
@@ -39,7 +40,8 @@ class Trainer:
             unit(self.learner, self.generator) for unit, used in REGULARISERS.items() if used(recipe)
         ]
         self.surgery = SURGERIES[recipe.surgery](self.learner.gradient.vector, len(data))
-        weights = [recipe.task_weights[task.name] if len(data) > 1 else 1.0 for task in spec.tasks]
+        compete = tasks_compete(recipe, spec.tasks)
+        weights = [recipe.task_weights[task.name] if compete else 1.0 for task in spec.tasks]
         self.weighting = WEIGHTINGS[recipe.task_weighting](torch.tensor(weights, device=device))
         self.plan = plan_steps(recipe, [len(split.labels) for split in data], self.surgery.joint)
         self.losses = torch.zeros(len(data), 2, device=device)  # Sum and count, since they were last read.
