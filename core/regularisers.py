@@ -119,16 +119,25 @@ class BregmanEuclidean(BregmanParameters):
 class BregmanKl(BregmanParameters):
     """KL(p, q) between the softmaxes of each tensor. Its gradient is p (d - p.d), d = theta - teacher."""
 
-    def adjust_gradient(self, clean: Pass) -> None:
-        weights = self.learner.weights
-        vectors = (weights.values, self.state["teacher"], self.learner.gradient.vector)
-        for values, teacher, gradient in zip(
-            *(v.tensor_split(weights.bounds[1:-1]) for v in vectors), strict=True
-        ):
-            shares, difference = values.softmax(0), values - teacher
-            gradient.addcmul_(
-                shares, difference.sub_(shares.dot(difference)), value=self.recipe.bregman.ratio
+    def __init__(self, learner: Learner, generator: torch.Generator) -> None:
+        super().__init__(learner, generator)
+        weights = learner.weights
+        vectors = (weights.values, self.state["teacher"], learner.gradient.vector)
+        # Shared by all tensors: mapping fresh memory for each would cost more than the arithmetic.
+        scratch = weights.values.new_empty(2, max(parameter.numel() for parameter in weights.parameters))
+        self.tensors = [
+            (values, teacher, gradient, *scratch[:, : len(values)])
+            for values, teacher, gradient in zip(
+                *(vector.tensor_split(weights.bounds[1:-1]) for vector in vectors), strict=True
             )
+        ]
+
+    def adjust_gradient(self, clean: Pass) -> None:
+        for values, teacher, gradient, shares, difference in self.tensors:
+            torch.softmax(values, 0, out=shares)
+            torch.sub(values, teacher, out=difference)
+            difference -= shares.dot(difference)
+            gradient.addcmul_(shares, difference, value=self.recipe.bregman.ratio)
 
 
 def _bregman(form: str) -> Callable[[Recipe], object]:
