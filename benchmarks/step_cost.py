@@ -1,0 +1,152 @@
+"""What each method costs: its step time as a multiple of the plain step's, and its peak memory.
+
+    python benchmarks/step_cost.py examples/cs224n.yaml sentence-transformers/all-MiniLM-L6-v2
+
+Each method has a process to itself, so that the peak is its own. All train on the same batches, and take
+turns, so that a change in the machine's speed falls on all alike. They go over those batches twice and
+only the second time counts, since the first builds kernels for every new shape.
+"""
+
+import argparse
+import json
+import os
+import platform
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tunesemble.core.dataset import prepare
+from tunesemble.core.hardware import best_device, compute_dtype
+from tunesemble.core.pretrained import find_pretrained
+from tunesemble.core.records import ModelSpec
+from tunesemble.core.study_file import load_study
+from tunesemble.core.tokens import Encoded, Vocabulary
+from tunesemble.core.training import Trainer
+
+# name: (changes to the recipe, the most that it may cost in plain steps)
+METHODS: dict[str, tuple[dict[str, Any], float | None]] = {
+    "plain": ({}, None),
+    "bregman_euclidean": ({"bregman.ratio": 0.01, "bregman.form": "euclidean"}, 1.3),
+    "bregman_kl": ({"bregman.ratio": 1e4, "bregman.form": "kl"}, 1.3),
+    "bregman_outputs": ({"bregman.ratio": 1}, 1.5),
+    "gem": ({"surgery": "gem"}, 1.4),
+    "perturbation": ({"perturbation.lambda": 1}, 2.3),
+    "smart": ({"smart.lambda": 1}, 2.8),
+    "pcgrad": ({"surgery": "pcgrad"}, None),
+    "pal": ({"adapter": "pal"}, None),
+}
+
+trainer: Trainer  # Of this worker process.
+
+
+def set_up(spec: ModelSpec, data: list[Encoded]) -> None:
+    global trainer
+    trainer = Trainer(spec, find_pretrained(spec.recipe.encoder), data, best_device())
+
+
+def take_turn(turn: int) -> tuple[float, float]:
+    """Wall and CPU seconds for one batch of every task, which for PCGrad is a single step."""
+    steps = len(trainer.learner.spec.tasks) // len(trainer.plan[0])
+    trainer.steps_done = turn * steps % len(trainer.plan)
+    wall, cpu = time.perf_counter(), time.process_time()
+    for _ in range(steps):
+        trainer.step()
+    trainer.take_losses()  # Waits for an accelerator to finish.
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def peak_bytes() -> int:
+    if trainer.learner.device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def load(study_file: Path, encoder: str, methods: list[str]) -> tuple[dict[str, ModelSpec], list[Encoded]]:
+    study, _ = load_study(study_file)
+    dataset = prepare(study.tasks, study.split).tasks
+    tasks = {name: own.task for name, own in dataset.items()}
+    # Round robin gives PCGrad the same batches as the others, and GEM a new task at every step.
+    recipe = study.fixed.with_values({"encoder": encoder, "sampling": "round_robin"})
+    specs = {name: ModelSpec.of(recipe.with_values(METHODS[name][0]), tasks) for name in methods}
+    vocabulary, plain = Vocabulary(find_pretrained(encoder).tokenizer_json), specs["plain"]
+    data = []
+    for task in plain.tasks:
+        train = dataset[task.name].train
+        sides = vocabulary.sequences(vocabulary.tokenise(train), recipe.pairs, plain.recipe.max_length)
+        data.append(Encoded(sides, train["label"].to_numpy()))
+    return specs, data
+
+
+def measure(specs: dict[str, ModelSpec], data: list[Encoded], turns: int, clock: str) -> dict[str, Any]:
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), set_up, (spec, data)))
+            for name, spec in specs.items()
+        }
+        times = [
+            [worker.submit(take_turn, turn).result() for worker in workers.values()]
+            for turn in 2 * list(range(turns))
+        ]
+        peaks = [worker.submit(peak_bytes).result() for worker in workers.values()]
+    seconds = np.array(times)[turns:, :, int(clock == "cpu")]  # [turns, methods], the plain step first
+    results = {}
+    for name, own, peak in zip(specs, seconds.T, peaks, strict=True):
+        multiple, limit = float(own.sum() / seconds[:, 0].sum()), METHODS[name][1]
+        results[name] = {
+            "milliseconds": round(1000 * own.mean() / len(data), 1),
+            "multiple": round(multiple, 2),
+            "range_over_turns": np.quantile(own / seconds[:, 0], [0, 1]).round(2).tolist(),
+            "limit": limit,
+            "within_limit": None if limit is None else multiple <= limit,
+            "peak_megabytes": round(peak / 1e6),
+        }
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("study", type=Path)
+    parser.add_argument("encoder", help="a hub name or a folder")
+    parser.add_argument("--steps", type=int, default=18, help="timed batches for each method")
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=METHODS, help="fewer need less memory"
+    )
+    parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="cpu suits a busy machine")
+    parser.add_argument("--out", type=Path, help="by default results/step_cost-ENCODER.json")
+    options = parser.parse_args()
+
+    specs, data = load(options.study, options.encoder, list(dict.fromkeys(["plain", *options.methods])))
+    turns, recipe, device = max(1, options.steps // len(data)), specs["plain"].recipe, best_device()
+    results = measure(specs, data, turns, options.clock)
+    setup = {
+        "machine": f"{platform.machine()}, {os.cpu_count()} cores",
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "precision": str(compute_dtype(recipe.precision, device)).removeprefix("torch."),
+        "study": options.study.name,
+        "encoder": options.encoder,
+        "batch_size": recipe.batch_size,
+        "steps": turns * len(data),
+        "clock": options.clock,
+    }
+    out = options.out or Path(__file__).parent / "results" / f"step_cost-{Path(options.encoder).name}.json"
+    out.write_text(json.dumps({"setup": setup, "methods": results}, indent=1) + "\n")
+    print(f"{'method':20}{'ms':>8}{'multiple':>10}{'limit':>7}{'peak MB':>9}")
+    for name, row in results.items():
+        print(
+            f"{name:20}{row['milliseconds']:8}{row['multiple']:10.2f}{row['limit'] or '':>7}"
+            f"{row['peak_megabytes']:9}{'  over the limit' if row['within_limit'] is False else ''}"
+        )
+
+
+if __name__ == "__main__":
+    main()
