@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunesemble.core.attention import attend
+from tunesemble.core.attention import attend, attend_from_first
 from tunesemble.core.dropout import NO_DROPOUT, Dropout
 from tunesemble.core.packing import Packed
 from tunesemble.core.pretrained import Architecture
@@ -55,13 +55,16 @@ class Layer(nn.Module):
         self.output_norm = Norm(architecture)
 
     def forward(
-        self, hidden: Tensor, packed: Packed, dropout: Dropout, branch: Branch | None, wanted: Tensor | None
+        self, hidden: Tensor, packed: Packed, dropout: Dropout, branch: Branch | None, first_only: bool
     ) -> Tensor:
         def narrow(values: Tensor) -> Tensor:
-            return values if wanted is None else values.index_select(0, wanted)
+            return values.index_select(0, packed.starts[:-1]) if first_only else values
 
-        site = 1 + 3 * self.number
-        context = narrow(attend(self.qkv(hidden), packed, self.heads, dropout, site))
+        site, qkv = 1 + 3 * self.number, self.qkv
+        if first_only:
+            context = attend_from_first(hidden, qkv.weight, qkv.bias, packed, self.heads, dropout, site)
+        else:
+            context = attend(qkv(hidden), packed, self.heads, dropout, site)
         attended = self.attention_norm(dropout.add(narrow(hidden), self.attention_out(context), site + 1))
         output = dropout.add(attended, self.contract(F.gelu(self.expand(attended))), site + 2)
         if branch is not None:
@@ -99,12 +102,12 @@ class Encoder(nn.Module):
         packed: Packed,
         dropout: Dropout = NO_DROPOUT,
         branch: Branch | None = None,
-        wanted: Tensor | None = None,
+        first_only: bool = False,
     ) -> Tensor:
-        """The last hidden states, [tokens, width]; or only those of the `wanted` tokens."""
+        """The last hidden states, [tokens, width]; or only that of each sequence's first token."""
         hidden = dropout(self.embedding_norm(embedded).to(next(self.layers.parameters()).dtype), 0)
         for number, layer in enumerate(self.layers, 1):
-            hidden = layer(hidden, packed, dropout, branch, wanted if number == len(self.layers) else None)
+            hidden = layer(hidden, packed, dropout, branch, first_only and number == len(self.layers))
         return hidden
 
     def pool(
@@ -115,5 +118,5 @@ class Encoder(nn.Module):
             hidden = self(embedded, packed, dropout, branch).float()
             tokens = torch.arange(len(hidden), device=hidden.device)
             return F.embedding_bag(tokens, hidden, packed.starts, mode="mean")[:-1]
-        first = self(embedded, packed, dropout, branch, wanted=packed.starts[:-1]).float()
+        first = self(embedded, packed, dropout, branch, first_only=True).float()
         return torch.tanh(self.pooler(first)) if pooling == "pooler" else first

@@ -12,7 +12,7 @@ from encoder_families import FAMILIES, make_family, under_our_names
 from safetensors.torch import load_file, save_file
 from training_support import DEVICE, assert_close, make_spec, make_trainer, named_values, run, train_data
 
-from tunesemble.core.dropout import NO_DROPOUT, PERIOD, MaskDropout
+from tunesemble.core.dropout import NO_DROPOUT, PERIOD, Dropout, MaskDropout
 from tunesemble.core.errors import InputError
 from tunesemble.core.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.model import Model, initial_weights
@@ -153,13 +153,26 @@ def test_a_prediction_does_not_depend_on_its_batch(folders, values, precision, t
 
 
 @pytest.mark.parametrize("words", [[6, 6], [6], [6, 5], [14, 6, 6], [30, 1, 1, 0]])
-def test_grids_with_few_or_no_spare_cells(folders, words):
+@pytest.mark.parametrize("pooling", ["mean", "first"])
+def test_grids_with_few_or_no_spare_cells(folders, words, pooling):
     texts = [[" ".join(["good"] * count) for count in words]]
     theirs, output, real = reference(folders["bert"], texts)
     ours, packed = our_model(folders["bert"]).requires_grad_(), our_packed(folders["bert"], texts)
-    ours.encoder.pool("mean", ours.encoder.embed(packed), packed, NO_DROPOUT, None).square().sum().backward()
-    ((output.last_hidden_state * real[..., None]).sum(1) / real.sum(1, True)).square().sum().backward()
+    ours.encoder.pool(pooling, ours.encoder.embed(packed), packed, NO_DROPOUT, None).square().sum().backward()
+    pooled = real if pooling == "mean" else real & (torch.arange(real.shape[1]) == 0)
+    ((output.last_hidden_state * pooled[..., None]).sum(1) / pooled.sum(1, True)).square().sum().backward()
     assert_close(ours.encoder.words.grad.to_dense(), theirs.embeddings.word_embeddings.weight.grad)
+
+
+def test_the_first_tokens_shortcut_holds_when_attention_does_not_add_up_to_one(folders):
+    class Halving(Dropout):
+        def __call__(self, values, site):
+            return values / 2
+
+    encoder, packed = our_model(folders["bert"]).encoder, our_packed(folders["bert"], [FIRST, SECOND])
+    embedded = encoder.embed(packed)
+    expected = encoder(embedded, packed, Halving())[packed.starts[:-1]]
+    assert_close(encoder(embedded, packed, Halving(), first_only=True), expected)
 
 
 def test_pal_matches_a_literal_reference(folders):

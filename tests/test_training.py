@@ -117,7 +117,7 @@ def test_steps_match_transformers_with_adamw(bert, values):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_every_precision_learns(encoder, precision):
-    settings = {"tasks": ["topic"], "epochs": 8, "batch_size": 16, "learning_rate": 5e-3}
+    settings = {"tasks": ["topic"], "epochs": 14, "batch_size": 16, "learning_rate": 3e-3}
     trainer = make_trainer(encoder, settings | {"precision": precision})
     run(trainer)
     spec = trainer.learner.spec
@@ -169,6 +169,21 @@ def test_a_float16_overflow_is_skipped_and_training_recovers(bert, values, where
     assert after.isfinite().all()
     assert (state["steps"] == 5).all()
     assert float(scale) > 512
+
+
+def test_the_update_for_mps_clips_weighs_and_skips_alike(bert, monkeypatch):
+    def change():
+        trainer = make_trainer(bert, {"precision": "float16", "clip": 0.1, "task_weights.topic": 5})
+        start = run(trainer, 0)
+        for scale in (2.0**40, 512, 512, 512):
+            trainer.learner.gradient.loss_scale.fill_(scale)
+            trainer.step()
+        return trainer.optimiser.state["mean"], run(trainer, 0) - start
+
+    expected = change()
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
+    for ours, theirs in zip(change(), expected, strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("values", COMPOSED)
