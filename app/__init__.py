@@ -7,9 +7,11 @@ from types import ModuleType
 # verb `search` take the name for good; `from tunesemble.search.x import y` works regardless.
 import_module("tunesemble.search")
 
+from tunesemble import jobs as jobs  # noqa: E402
 from tunesemble.api import *  # noqa: E402, F403
 from tunesemble.core.errors import InputError as InputError  # noqa: E402
 from tunesemble.core.errors import RunError as RunError  # noqa: E402
+from tunesemble.jobs import submit as submit  # noqa: E402
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -23,8 +23,10 @@ __all__ = [
     "ensemble",
     "evaluate",
     "export",
+    "init",
     "load",
     "predict",
+    "report",
     "run",
     "search",
     "status",
@@ -33,6 +35,13 @@ __all__ = [
 ]
 
 Location = str | os.PathLike[str]
+
+
+def init(data: Location, *, out: Location = "study.yaml", encoding: str = "utf-8") -> str:
+    """Write a commented study file for a folder of tables, and return its path."""
+    from tunesemble.starter import write_starter
+
+    return write_starter(data, out, encoding)
 
 
 def check(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
@@ -102,6 +111,14 @@ def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dic
     from tunesemble.stages import distill_export
 
     return distill_export(folder, set, holdout)
+
+
+def report(folder: Location) -> str:
+    """Write report.html and its tables for a study, finished or not, and return the page's location."""
+    from tunesemble.core.folder import StudyFolder
+    from tunesemble.reports.page import write_report
+
+    return write_report(StudyFolder(folder))
 
 
 def status(folder: Location) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tunesemble import api
+from tunesemble import api, cli_jobs
+from tunesemble.cli_options import Encoding, Export, File, Folder, Holdout, Json, Out, Set, Study, Task
 from tunesemble.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -17,23 +18,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Study = Annotated[str, typer.Argument(metavar="STUDY", help="A study file.")]
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A study folder.")]
-Export = Annotated[str, typer.Argument(metavar="EXPORT", help="An export folder.")]
-File = Annotated[str, typer.Argument(metavar="FILE", help="A table with the task's text columns.")]
-Out = Annotated[
-    str | None, typer.Option("--out", metavar="DIR", help="The study folder; by default runs/NAME.")
-]
-Set = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a dotted key of the study.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Task = Annotated[str | None, typer.Option("--task", "-t", help="Needed if the export has several.")]
-Encoding = Annotated[str, typer.Option(help="The file's text encoding.")]
-Holdout = Annotated[
-    bool, typer.Option(help="--no-holdout leaves the holdout sealed while you are still iterating.")
-]
 
 
 def _print(result: dict[str, Any], as_json: bool, view: str) -> None:
@@ -49,6 +33,18 @@ def _print(result: dict[str, Any], as_json: bool, view: str) -> None:
 def demo(out: Out = None, changes: Set = None, as_json: Json = False) -> None:
     """Run the whole flow on a bundled sample with a tiny encoder."""
     _print(api.demo(out=out, set=changes or ()), as_json, "summary")
+
+
+@app.command()
+def init(
+    data: Annotated[str, typer.Argument(metavar="DATA_DIR", help="A folder of labelled tables.")],
+    out: Annotated[
+        str, typer.Option("--out", "-o", metavar="FILE", help="The study file to write.")
+    ] = "study.yaml",
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Propose a study file for a folder of tables."""
+    print(api.init(data, out=out, encoding=encoding))
 
 
 @app.command()
@@ -106,6 +102,12 @@ def distill(folder: Folder, changes: Set = None, holdout: Holdout = True, as_jso
 
 
 @app.command()
+def report(folder: Folder) -> None:
+    """Write report.html for a study, finished or not."""
+    print(api.report(folder))
+
+
+@app.command()
 def status(folder: Folder, as_json: Json = False) -> None:
     """Show the trials and each task's leader."""
     _print(api.status(folder), as_json, "status")
@@ -149,6 +151,9 @@ def evaluate(
 ) -> None:
     """Score an export on a labelled file, with a 95% interval."""
     _print(api.evaluate(export, file, task, against=against, encoding=encoding), as_json, "evaluation")
+
+
+cli_jobs.register(app)
 
 
 def main() -> None:

@@ -36,6 +36,7 @@ def export_and_score(folder: StudyFolder, selection: dict[str, Any], holdout: bo
     from tunesemble.ensembling.export import export_selection
     from tunesemble.ensembling.scoring import known_scores, open_holdout, predict_tests, search_baselines
     from tunesemble.reports.mlflow_model import add_mlflow_model
+    from tunesemble.reports.page import write_report
 
     say("Exporting the ensemble and checking it against dev.", stderr=True)
     export = export_selection(folder, selection, add_mlflow_model)
@@ -48,7 +49,8 @@ def export_and_score(folder: StudyFolder, selection: dict[str, Any], holdout: bo
         scores = known_scores(folder, selection["digest"]) or {}
     summary = summarise(folder, selection, scores)
     folder.storage.write_json(SUMMARY, summary)
-    say(f"The export, predictions and summary are in {folder.storage.url()}", stderr=True)
+    write_report(folder)
+    say(f"The export, predictions, summary and report.html are in {folder.storage.url()}", stderr=True)
     return summary
 
 

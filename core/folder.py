@@ -1,13 +1,19 @@
 """The study folder: the one source of truth. Everything else is rebuilt from it."""
 
 import os
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic import ValidationError
+
 from tunesemble.core.errors import InputError
 from tunesemble.core.records import Checkpoint, Outcome, Proposal, Trial
-from tunesemble.core.storage import Storage
+from tunesemble.core.schema import S
+from tunesemble.core.storage import Damaged, Storage
 from tunesemble.core.task import Task
 
 if TYPE_CHECKING:
@@ -17,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MANIFEST = "study.json"
+PARALLEL_REQUESTS = 16
 
 
 def refuse_newer_format(manifest: dict[str, Any], where: str) -> None:
@@ -32,6 +39,10 @@ def trial_file(number: int, name: str = "") -> str:
 
 def checkpoint_file(checkpoint: Checkpoint, suffix: str) -> str:
     return trial_file(checkpoint.trial, f"step-{checkpoint.step}.{suffix}")
+
+
+def _recorded_steps(names: list[str]) -> list[int]:
+    return sorted(int(found[1]) for name in names if (found := re.fullmatch(r"step-(\d+)\.json", name)))
 
 
 class StudyFolder:
@@ -67,10 +78,13 @@ class StudyFolder:
     def trials(self) -> list[Trial]:
         """Every trial as it is now. Records never change, so each is read once."""
         with self._reading:
-            for number in map(int, filter(str.isdigit, self.storage.list("trials"))):
-                known = self._trials.get(number)
-                if (known is None or known.outcome is None) and (trial := self._read_trial(number, known)):
-                    self._trials[number] = trial
+            numbers = [int(name) for name in self.storage.list("trials") if name.isdecimal()]
+            stale = [n for n in numbers if n not in self._trials or self._trials[n].outcome is None]
+            known = map(self._trials.get, stale)
+            # A bucket's time goes in waiting for answers.
+            with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+                fresh = (map if self.storage.is_local else pool.map)(self._read_trial, stale, known)
+                self._trials |= {trial.number: trial for trial in fresh if trial}
             return [self._trials[number] for number in sorted(self._trials)]
 
     def trial(self, number: int) -> Trial:
@@ -80,31 +94,35 @@ class StudyFolder:
         return trial
 
     def _read_trial(self, number: int, known: Trial | None) -> Trial | None:
-        def read(name: str) -> Any:
-            return self.storage.read_json(trial_file(number, name))
-
         # The outcome is looked for first: once it is there, so is every checkpoint.
         ended = self.storage.exists(trial_file(number, "outcome.json"))
         names = self.storage.list(trial_file(number))
-        if "proposal.json" not in names:
+        if not names:
             return None
         seen = {checkpoint.step: checkpoint for checkpoint in known.checkpoints} if known else {}
-        steps = sorted(
-            int(name[5:-5]) for name in names if name.startswith("step-") and name.endswith(".json")
-        )
+        steps = _recorded_steps(names)
         trial = Trial(
-            known.proposal if known else Proposal.model_validate(read("proposal.json")),
-            [seen.get(step) or Checkpoint.model_validate(read(f"step-{step}.json")) for step in steps],
-            Outcome.model_validate(read("outcome.json")) if ended else None,
+            known.proposal if known else self._record(Proposal, number, "proposal.json"),
+            [seen.get(step) or self._record(Checkpoint, number, f"step-{step}.json") for step in steps],
+            self._record(Outcome, number, "outcome.json") if ended else None,
             {step for step in steps if f"step-{step}.safetensors" in names},
         )
         trial.progress = trial.checkpoints[-1].progress if steps else 0.0
         if "progress.json" in names and not ended:
-            try:
-                trial.progress = max(trial.progress, read("progress.json"))
-            except FileNotFoundError:  # The trial has just ended.
-                return trial
+            # It is only for display, and goes when the trial ends.
+            with suppress(FileNotFoundError, Damaged):
+                progress = self.storage.read_json(trial_file(number, "progress.json"))
+                trial.progress = max(trial.progress, progress)
         return trial
+
+    def _record(self, kind: type[S], number: int, name: str) -> S:
+        try:
+            return kind.model_validate(self.storage.read_json(trial_file(number, name)))
+        except (Damaged, ValidationError, FileNotFoundError):
+            raise Damaged(
+                f"{self.storage.url(trial_file(number, name))} is missing or damaged. "
+                f"Restore it, or delete {self.storage.url(trial_file(number))} to go on without that trial."
+            ) from None
 
     def checkpoints(self) -> dict[str, Checkpoint]:
         return {checkpoint.name: checkpoint for trial in self.trials() for checkpoint in trial.checkpoints}
@@ -119,13 +137,21 @@ class StudyFolder:
         )
 
     def end_trial(self, number: int, outcome: Outcome) -> None:
+        # First, since nothing looks at an ended trial's files again.
+        self.tidy_trial(number, resumable=False)
         self.storage.write_json(trial_file(number, "outcome.json"), outcome.model_dump(mode="json"))
-        self.storage.remove(trial_file(number, "progress.json"))
-        self.drop_resume_states(number)
 
-    def drop_resume_states(self, number: int, keep: str = "") -> None:
-        for name in self.storage.list(trial_file(number)):
-            if name.endswith(".resume") and trial_file(number, name) != keep:
+    def tidy_trial(self, number: int, resumable: bool = True) -> None:
+        """Removes half-made checkpoints and outdated resume states. Only for the trial's sole writer."""
+        self.storage.sweep(trial_file(number))
+        names = self.storage.list(trial_file(number))
+        steps = _recorded_steps(names)
+        resume_steps = steps[-1:] if resumable else []
+        for name in names:
+            part = re.fullmatch(r"step-(\d+)\.(.+)", name)
+            if (part and int(part[1]) not in (resume_steps if part[2] == "resume" else steps)) or (
+                name == "progress.json"
+            ):
                 self.storage.remove(trial_file(number, name))
 
     def drop_weights(self, checkpoint: Checkpoint) -> None:

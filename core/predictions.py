@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from tunesemble.core.errors import RunError
 from tunesemble.core.folder import StudyFolder, checkpoint_file
 from tunesemble.core.records import Checkpoint
+from tunesemble.core.storage import Damaged
 
 
 def _file(folder: StudyFolder, checkpoint: Checkpoint, task: str) -> str:
@@ -22,14 +22,25 @@ def write_predictions(
 
 def read_predictions(folder: StudyFolder, checkpoint: Checkpoint, task: str, keys: pd.Series) -> np.ndarray:
     """In the order of `keys`: [rows, classes] or [rows]."""
-    table = folder.storage.read_table(_file(folder, checkpoint, task))
-    stored = table.pop("key")
-    values = table.to_numpy()
-    if not stored.equals(keys):
-        places = pd.Index(stored).get_indexer(keys) if stored.is_unique else np.array([-1])
-        if (places < 0).any():
-            raise RunError(
+    try:
+        table = folder.storage.read_arrow(_file(folder, checkpoint, task))
+        places = _places(table["key"].to_pandas(), keys)
+        if places is None:
+            raise Damaged(
                 f"The predictions of {checkpoint.name} for {task!r} are not for this study's dev rows."
             )
-        values = values[places]
+    except Damaged as error:
+        weights = folder.storage.url(checkpoint_file(checkpoint, "safetensors"))
+        raise Damaged(f"{error} Delete {weights} to go on without that checkpoint.") from None
+    values = np.column_stack([column.to_numpy() for column in table.drop_columns("key").columns])[places]
     return values if folder.tasks[task].classes else values[:, 0]
+
+
+def _places(stored: pd.Series, keys: pd.Series) -> np.ndarray | slice | None:
+    """Where each key is stored; None if one is not."""
+    if stored.equals(keys):
+        return slice(None)
+    if not stored.is_unique:
+        return None
+    places = pd.Index(stored).get_indexer(keys)
+    return None if (places < 0).any() else places

@@ -1,13 +1,12 @@
 """Files under one root, on a disk, a shared mount or a bucket. A file appears whole or not at all."""
 
-import io
 import json
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -19,12 +18,17 @@ from tunesemble.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
 PARTIAL = ".partial-"
 
 
 class StorageError(RunError):
-    """A write failed. That is no fault of the trial that was writing."""
+    """The disk or the bucket failed. That is no fault of the trial that was using it."""
+
+
+class Damaged(RunError):
+    """A file does not hold what was written to it."""
 
 
 def file_name(name: str) -> str:
@@ -47,32 +51,64 @@ class Storage:
         return path if self.is_local else self.fs.unstrip_protocol(path)
 
     def exists(self, name: str) -> bool:
-        return self.fs.exists(self.url(name))
+        # For a disk, fsspec's `exists` answers every exception with False, even Ctrl-C.
+        with self._reading(name):
+            return Path(self.root, name).exists() if self.is_local else self.fs.exists(self.url(name))
 
     def list(self, name: str = "") -> list[str]:
+        """Without hidden files: our drafts, and what file managers leave."""
         try:
-            paths = self.fs.ls(self.url(name), detail=False)
+            with self._reading(name):
+                # Here fsspec would also stat every entry.
+                url = self.url(name)
+                paths = os.listdir(url) if self.is_local else self.fs.ls(url, detail=False)  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
             return []
         names = (path.rstrip("/").rpartition("/")[2] for path in paths)
-        return sorted(name for name in names if not name.startswith(PARTIAL))
+        return sorted(name for name in names if not name.startswith("."))
 
     def read(self, name: str) -> bytes:
-        return self.fs.cat_file(self.url(name))
+        with self._reading(name):
+            return Path(self.url(name)).read_bytes() if self.is_local else self.fs.cat_file(self.url(name))
 
     def read_json(self, name: str) -> Any:
         try:
             return json.loads(self.read(name))
         except ValueError as error:
-            raise RunError(f"{self.url(name)} is damaged: {error}") from None
+            raise Damaged(f"{self.url(name)} is damaged: {error}.") from None
 
-    def read_table(self, name: str) -> "pd.DataFrame":
-        import pandas as pd
+    def read_arrow(self, name: str) -> "pa.Table":
+        import pyarrow as pa
+        from pyarrow.parquet import ParquetFile
 
         try:
-            return pd.read_parquet(io.BytesIO(self.read(name)))
-        except (ValueError, OSError) as error:
-            raise RunError(f"{self.url(name)} is missing or damaged: {error}") from None
+            file = ParquetFile(pa.BufferReader(self.read(name)), page_checksum_verification=True)
+            return file.read(use_threads=False)
+        except FileNotFoundError:
+            raise Damaged(f"{self.url(name)} is missing.") from None
+        except (pa.ArrowException, OSError) as error:
+            raise Damaged(f"{self.url(name)} is damaged: {str(error).strip().rstrip('.')}.") from None
+
+    def read_table(self, name: str) -> "pd.DataFrame":
+        return self.read_arrow(name).to_pandas()
+
+    def _reading(self, name: str) -> AbstractContextManager[None]:
+        return self._explained("read", name, FileNotFoundError, NotADirectoryError)
+
+    @contextmanager
+    def _explained(self, verb: str, name: str, *expected: type[Exception]) -> Iterator[None]:
+        """Each protocol's client has exceptions of its own."""
+        try:
+            yield
+        except expected:
+            raise
+        except Exception as error:
+            raise self._failure(verb, name, error) from None
+
+    def _failure(self, verb: str, name: str, error: Exception) -> StorageError:
+        cause = str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+        comfort = " What was saved before is intact." if verb == "write" else ""
+        return StorageError(f"Cannot {verb} {self.url(name)}: {cause}.{comfort}")
 
     def write(self, name: str, data: bytes, exclusive: bool = False) -> None:
         """With `exclusive`, raises FileExistsError instead of replacing a file."""
@@ -83,7 +119,7 @@ class Storage:
         self.write(name, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n", exclusive)
 
     def write_table(self, name: str, table: "pd.DataFrame") -> None:
-        self.write(name, table.to_parquet(index=False, compression="zstd"))
+        self.write(name, table.to_parquet(index=False, compression="zstd", write_page_checksum=True))
 
     @contextmanager
     def creating(self, name: str, exclusive: bool = False) -> Iterator[Path]:
@@ -98,14 +134,13 @@ class Storage:
             if self.is_local:
                 _move_into_place(draft, target, exclusive)
             else:
-                self._upload(draft, name, exclusive)
+                with self._explained("write", name, OSError):
+                    self._upload(draft, name, exclusive)
         except OSError as error:
-            if exclusive and isinstance(error, FileExistsError) and self.exists(name):
-                raise
-            cause = error.strerror or error
-            raise StorageError(
-                f"Cannot write {self.url(name)}: {cause}. What was saved before is intact."
-            ) from None
+            # A bucket reports a lost race as a failed precondition.
+            if exclusive and (isinstance(error, FileExistsError) or not self.is_local) and self.exists(name):
+                raise FileExistsError(self.url(name)) from None
+            raise self._failure("write", name, error) from None
         finally:
             _remove_local(draft)
 
@@ -124,7 +159,7 @@ class Storage:
             self.fs.rm_file(stale)
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
+        with self._explained("remove", name), suppress(FileNotFoundError):
             self.fs.rm_file(self.url(name))
 
     def sweep(self, name: str = "") -> None:
@@ -140,10 +175,21 @@ def _move_into_place(draft: Path, target: Path, exclusive: bool) -> None:
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
     if exclusive:
-        target.hardlink_to(draft)
+        try:
+            target.hardlink_to(draft)
+        except FileExistsError:
+            raise
+        except OSError:  # exFAT and many network mounts have no hard links.
+            target.touch(exist_ok=False)
+            draft.replace(target)
     elif draft.is_dir() and target.exists():
-        old = target.rename(draft.with_name(f"{draft.name}-old"))
-        draft.rename(target)
+        old = draft.with_name(f"{draft.name}-old")
+        try:
+            target.rename(old)
+            draft.rename(target)
+        finally:
+            if not target.exists():
+                old.rename(target)
         shutil.rmtree(old)
     else:
         draft.replace(target)

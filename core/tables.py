@@ -4,13 +4,17 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from typing import Any, BinaryIO, TextIO, TypeAlias
+from statistics import fmean, median
+from typing import Any, TextIO, TypeAlias
 
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tunesemble.core.errors import InputError, nearest
@@ -21,6 +25,7 @@ Source: TypeAlias = str | os.PathLike | pd.DataFrame
 
 MAX_FIELD_CHARS = 1_000_000
 HEADER_LINES = 100  # how far down a header, or a JSON key, is looked for
+MOST_TITLE_LINES = 20  # above a header whose names are unknown
 DELIMITERS = "\t,;|"
 _TOO_LONG = f"over the limit of {MAX_FIELD_CHARS:,} characters"
 _NO_DELIMITER = "\x1f"
@@ -74,18 +79,44 @@ def read_chunks(
         yield chunk
 
 
+def read_header(name: str, encoding: str = "utf-8", familiar: Collection[str] = ()) -> list[str]:
+    """The columns that `read_chunks` can be asked for. Folded `familiar` names tell a header from a title."""
+    with _opened(name, encoding) as table:
+        if isinstance(table, pq.ParquetFile):
+            header = [field.name for field in table.schema_arrow if not pa.types.is_nested(field.type)]
+        elif _is_json(head := _head(table, name)):
+            cells = [cell for _, record in _json_objects(head, name) for cell in record.items()]
+            nested = {key for key, value in cells if isinstance(value, list | dict)}
+            header = list({fold(key): key for key, _ in cells if key not in nested}.values())
+        else:
+            header = _guess_header(head, familiar)
+    names = [cell.strip() for cell in header if cell.strip()]
+    repeats = Counter(map(fold, names))
+    return [name for name in names if repeats[fold(name)] == 1]
+
+
 def _file_chunks(name: str, columns: Columns, encoding: str, chunk_rows: int) -> Iterator[pd.DataFrame]:
+    with _opened(name, encoding) as table:
+        read = _parquet_chunks if isinstance(table, pq.ParquetFile) else _text_chunks
+        yield from read(table, name, columns, chunk_rows)
+
+
+@contextmanager
+def _opened(name: str, encoding: str) -> Iterator[pq.ParquetFile | TextIO]:
     with open_bytes(name) as file:
         signature = file.read(4)
         file.seek(0)
         if signature in _WORKBOOK_SIGNATURES:
             raise InputError(f"{name}: this is a workbook or an archive. Save the sheet as CSV (UTF-8).")
         if signature == b"PAR1":
-            yield from _parquet_chunks(file, name, columns, chunk_rows)
+            yield pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
             return
-        text = io.TextIOWrapper(file, encoding)
         try:
-            yield from _text_chunks(text, name, columns, chunk_rows)
+            text = io.TextIOWrapper(file, encoding)
+        except LookupError:
+            raise InputError(f"{name}: unknown encoding {encoding!r}. Try utf-16 or cp1252.") from None
+        try:
+            yield text
         except UnicodeDecodeError:
             # The decoder works in blocks, so its error has no line.
             text.seek(0)
@@ -111,8 +142,9 @@ def _frame_chunks(
         yield chunk.astype("str").fillna("")
 
 
-def _parquet_chunks(file: BinaryIO, name: str, columns: Columns, chunk_rows: int) -> Iterator[pd.DataFrame]:
-    table = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+def _parquet_chunks(
+    table: pq.ParquetFile, name: str, columns: Columns, chunk_rows: int
+) -> Iterator[pd.DataFrame]:
     header = table.schema_arrow.names
     wanted = {header[i] for i in columns.find(header, name).values()}
     first_row = 1
@@ -123,15 +155,24 @@ def _parquet_chunks(file: BinaryIO, name: str, columns: Columns, chunk_rows: int
         first_row += len(frame)
 
 
-def _text_chunks(text: TextIO, name: str, columns: Columns, chunk_rows: int) -> Iterator[pd.DataFrame]:
+def _head(text: TextIO, name: str) -> list[str]:
     head = list(islice(_lines(text), HEADER_LINES))
     start = "".join(head).lstrip()
     if not start:
         raise InputError(f"{name}: the file is empty")
     if start.startswith("[") and start[1:].lstrip().startswith("{"):
         raise InputError(f"{name}: this is one JSON array. Write JSON Lines: one object on each line.")
-    is_json = any(line.startswith('{"') and line.rstrip().endswith("}") for line in head[:2])
-    read = _json_rows if is_json or start.startswith("{") else _delimited_rows
+    return head
+
+
+def _is_json(head: list[str]) -> bool:
+    has_object = any(line.startswith('{"') and line.rstrip().endswith("}") for line in head[:2])
+    return has_object or "".join(head).lstrip().startswith("{")
+
+
+def _text_chunks(text: TextIO, name: str, columns: Columns, chunk_rows: int) -> Iterator[pd.DataFrame]:
+    head = _head(text, name)
+    read = _json_rows if _is_json(head) else _delimited_rows
     found, rows = read(text, head, name, columns)
     while batch := list(islice(rows, chunk_rows)):
         lines = pd.Index([line for line, _ in batch], name="line")
@@ -153,27 +194,27 @@ def _not_one_value(where: str, column: str) -> InputError:
 Rows = tuple[dict[str, int], Iterator[tuple[int, list[str]]]]
 
 
-def _json_rows(text: TextIO, head: list[str], name: str, columns: Columns) -> Rows:
+def _json_objects(lines: Iterable[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     # Numbers stay as written, so that the id 1.10 or a 20-digit one survives.
     decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                record = decode(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise InputError(f"{name}, line {number}: not a whole JSON object, as JSON Lines needs")
+            yield number, record
 
-    def objects(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                try:
-                    record = decode(line)
-                except (ValueError, RecursionError):
-                    record = None
-                if not isinstance(record, dict):
-                    raise InputError(f"{name}, line {number}: not a whole JSON object, as JSON Lines needs")
-                yield number, record
 
-    keys = {fold(key): key for _, record in objects(head) for key in record}
+def _json_rows(text: TextIO, head: list[str], name: str, columns: Columns) -> Rows:
+    keys = {fold(key): key for _, record in _json_objects(head, name) for key in record}
     present = list(columns.find(list(keys.values()), name))
     positions_in = cache(lambda keys: Columns((), present).find(keys, name))
 
     def rows() -> Iterator[tuple[int, list[str]]]:
-        for number, record in objects(_lines(text)):
+        for number, record in _json_objects(_lines(text), name):
             values = list(record.values())
             cells = dict.fromkeys(present, "")
             for column, i in positions_in(tuple(record)).items():
@@ -251,6 +292,29 @@ def _find_header(head: list[str], columns: Columns) -> tuple[int, str, list[str]
             # With no match, the error should list the likeliest header: the first line that splits.
             candidates.append(((len(names & (required | optional)), len(names) > 1, -number), candidate))
     return max(candidates)[1]
+
+
+def _guess_header(head: list[str], familiar: Collection[str]) -> list[str]:
+    """With no names to look for: the first line that is as wide and as full as the rows below it."""
+    # The pieces of a text with line breaks, or with a stray quote, say nothing about the columns.
+    whole = [(number, line) for number, line in enumerate(head) if line.strip(DELIMITERS + " \n")]
+    candidates = []
+    for delimiter in DELIMITERS:
+        rows = [(n, cells) for n, line in whole if len(cells := _split_line(line, delimiter) or []) > 1]
+        filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+        for place, (number, cells) in enumerate(rows[:MOST_TITLE_LINES]):
+            below = [other for _, other in rows[place + 1 :]]
+            fits = not below or fmean(len(other) <= len(cells) for other in below) > 0.8
+            # An index column has no name, but the other columns do.
+            if fits and filled[place] >= max(2, median(filled[place:]) - 1):
+                is_familiar = sum(fold(cell[:1000]) in familiar for cell in cells) > 1
+                splits_most = 2 * len(rows) > len(whole)
+                candidates.append(((is_familiar, splits_most, -number, len(cells)), cells))
+    best = max(candidates, default=None)
+    # The commas in a file of one column come below its header.
+    if best is None or (whole and fold(whole[0][1]) in familiar and not best[0][0]):
+        return [(_split_line(line, _NO_DELIMITER) or [line])[0] for _, line in whole[:1]]
+    return best[1]
 
 
 def _is_title(below: list[str], required: set[str]) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+import zlib
 from collections.abc import Callable, Generator
 from statistics import fmean
 
@@ -11,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save, save_file
 
-from tunesemble.core.errors import RunError
+from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.folder import StudyFolder, checkpoint_file, trial_file
 from tunesemble.core.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.metrics import METRICS
@@ -23,6 +24,7 @@ from tunesemble.core.token_store import read_encoded
 from tunesemble.core.training import Trainer
 
 PROGRESS_SECONDS = 3
+DIVERGED = "training diverged: the loss or the predictions are not finite; lower learning_rate"
 
 
 def run_trial(
@@ -41,6 +43,8 @@ def run_trial(
         run = _Run(folder, number, device)
         while not run.finished:
             checkpoint = run.train_to_checkpoint(deadline, report)
+            if checkpoint is None:
+                return
             if run.finished:
                 folder.end_trial(number, Outcome(state="complete"))
             yield checkpoint
@@ -57,7 +61,14 @@ def _reason(error: Exception) -> str:
     text = str(error).strip().partition("\n")[0][:500]
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
         return "out of memory; lower batch_size or max_length, or run fewer trials at once"
-    return text if isinstance(error, RunError) else f"{type(error).__name__}: {text}"
+    return text if isinstance(error, RunError | InputError) else f"{type(error).__name__}: {text}"
+
+
+def _checksum(state: dict[str, torch.Tensor]) -> int:
+    checksum = 0
+    for name in sorted(state):
+        checksum = zlib.crc32(state[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 class _Run:
@@ -79,7 +90,7 @@ class _Run:
         self.steps = len(self.trainer.plan)
         rungs = trial.proposal.rungs
         self.rungs = {math.ceil(self.steps * index / rungs): index / rungs for index in range(1, rungs + 1)}
-        folder.storage.sweep(trial_file(number))
+        folder.tidy_trial(number)
         if trial.checkpoints:
             self._resume(trial.checkpoints[-1])
 
@@ -93,13 +104,25 @@ class _Run:
             saved = load(self.folder.storage.read(checkpoint_file(last, "resume")))
         except (FileNotFoundError, SafetensorError):
             return
-        self.trainer.restore(saved)
+        checksum = saved.pop("checksum", None)
+        fits = {n: v.shape for n, v in saved.items()} == {n: v.shape for n, v in self.trainer.state().items()}
+        if fits and (checksum is None or int(checksum) == _checksum(saved)):
+            self.trainer.restore(saved)
+
+    def _store_resume_state(self, checkpoint: Checkpoint) -> None:
+        state = {name: value.cpu() for name, value in self.trainer.state().items()}
+        with self.folder.storage.creating(checkpoint_file(checkpoint, "resume")) as path:
+            try:
+                save_file(state | {"checksum": torch.tensor(_checksum(state))}, path)
+            except SafetensorError as error:  # How safetensors reports a full disk.
+                raise OSError(str(error)) from None
 
     def _dev_history(self) -> list[float]:
         passed = (c for c in self.stored.values() if c.rung and c.step <= self.trainer.steps_done)
         return [fmean(merit(checkpoint, task) for task in self.spec.tasks) for checkpoint in passed]
 
-    def train_to_checkpoint(self, deadline: float, report: Callable[[float], None]) -> Checkpoint:
+    def train_to_checkpoint(self, deadline: float, report: Callable[[float], None]) -> Checkpoint | None:
+        """None if the deadline comes while it is going over steps that it had made before."""
         trainer, history, reported = self.trainer, self._dev_history(), time.time()
         while True:
             trainer.step(history)
@@ -109,7 +132,11 @@ class _Run:
                 trainer.take_losses()
             elif step in self.rungs or (now > deadline and step > max(self.stored, default=0)):
                 return self._checkpoint()
+            if now > deadline:
+                return None
             if now > reported + PROGRESS_SECONDS:
+                if not trainer.losses.isfinite().all():  # The next rung may be an hour away.
+                    raise RunError(DIVERGED)
                 self.folder.storage.write_json(trial_file(self.number, "progress.json"), step / self.steps)
                 report(step / self.steps)
                 reported = now
@@ -120,9 +147,7 @@ class _Run:
         weights = self.trainer.learner.stored_weights()
         predictions = self._predict_dev(weights)
         if not all(np.isfinite(v).all() for v in (*predictions.values(), np.array([*losses.values()]))):
-            raise RunError(
-                "training diverged: the loss or the predictions are not finite; lower learning_rate"
-            )
+            raise RunError(DIVERGED)
         data = save(weights)
         checkpoint = Checkpoint(
             trial=self.number,
@@ -140,19 +165,15 @@ class _Run:
             weights_bytes=len(data),
             created=time.time(),
         )
-        storage, resume = self.folder.storage, checkpoint_file(checkpoint, "resume")
+        storage = self.folder.storage
         storage.write(checkpoint_file(checkpoint, "safetensors"), data)
         for task, keys in self.dev_keys.items():
             write_predictions(self.folder, checkpoint, task, keys, predictions[task])
         if step < self.steps:
-            with storage.creating(resume) as path:
-                try:
-                    save_file(self.trainer.state(), path)
-                except SafetensorError as error:  # How safetensors reports a full disk.
-                    raise OSError(str(error)) from None
+            self._store_resume_state(checkpoint)
         self.stored[step] = checkpoint = checkpoint.model_copy(update={"created": time.time()})
         storage.write_json(checkpoint_file(checkpoint, "json"), checkpoint.model_dump(mode="json"))
-        self.folder.drop_resume_states(self.number, keep=resume)
+        self.folder.tidy_trial(self.number)
         self.started = time.perf_counter()
         return checkpoint
 

@@ -1,7 +1,6 @@
 """The MLflow UI on one study, served on loopback."""
 
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -16,8 +15,18 @@ from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.folder import StudyFolder
 from tunesemble.core.lease import Busy, Lease
 from tunesemble.core.processes import end_descendants
+from tunesemble.reports.mlflow_view import runs_page
 from tunesemble.reports.terminal import say
-from tunesemble.reports.tracking import Tracker, import_mlflow, local_home, tracking_uri
+from tunesemble.reports.tracking import (
+    DATABASE,
+    Tracker,
+    chosen_uri,
+    describe,
+    import_mlflow,
+    local_home,
+    tracking_uri,
+    without_password,
+)
 
 HOST = "127.0.0.1"
 START_SECONDS = 120
@@ -30,13 +39,18 @@ def _listening(port: int) -> bool:
 
 def _runs_page(folder: StudyFolder) -> str:
     mlflow = import_mlflow()
-    try:
-        experiment = mlflow.MlflowClient(tracking_uri(folder)).get_experiment_by_name(folder.study.name)
-    except Exception as error:
-        raise RunError(f"MLflow does not answer ({type(error).__name__}).") from None
+    from tunesemble.reports.mlflow_record import find_experiment
+
+    experiment = None
+    # A client would start to create the database, alongside the search that is doing so.
+    if chosen_uri(folder) or (local_home(folder) / DATABASE).exists():
+        try:
+            experiment = find_experiment(mlflow.MlflowClient(tracking_uri(folder)), folder)
+        except Exception as error:
+            raise RunError(f"Cannot read from MLflow: {describe(error)}") from None
     if experiment is None:
         raise RunError("MLflow has no record of this study yet. Try again in a moment.")
-    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
+    return runs_page(folder, experiment)
 
 
 def serve_ui(folder: StudyFolder, port: int, browser: bool) -> None:
@@ -49,7 +63,7 @@ def serve_ui(folder: StudyFolder, port: int, browser: bool) -> None:
         pass
     page = _runs_page(folder)
     if uri.startswith("http"):
-        _announce(re.sub(r"(?<=://)[^/]*@", "", uri).rstrip("/") + page, browser)
+        _announce(without_password(uri).rstrip("/") + page, browser)
         return
     # The address goes by environment, since it may hold a password.
     environment = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -83,7 +97,8 @@ def serve_ui(folder: StudyFolder, port: int, browser: bool) -> None:
                 say("Press Ctrl-C to stop.", stderr=True)
                 server.wait()
             log.seek(0)
-            raise RunError(f"The MLflow server ended:\n{log.read()[-1500:].decode(errors='replace')}")
+            ending = without_password(log.read().decode(errors="replace"))[-1500:]
+            raise RunError(f"The MLflow server ended:\n{ending}")
         finally:
             if server.poll() is None:
                 end_descendants(psutil.Process(server.pid))

@@ -7,6 +7,8 @@ from tunesemble.core.folder import StudyFolder
 from tunesemble.core.records import Trial
 
 FIXED_SECONDS = 10.0
+# A member's weights are read, checked, copied and loaded.
+EXPORTED_BYTES_A_SECOND = 100e6
 # Before a first checkpoint has shown how fast prediction is.
 BLIND_SHARE = 0.1
 LARGEST_SHARE = 0.4
@@ -20,17 +22,22 @@ def is_late(folder: StudyFolder, trials: list[Trial], budget_end: float) -> bool
 
 
 def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
-    """Every member predicts dev, the holdout and the test file; two baselines predict the holdout."""
-    budget, members = folder.study.search.time or 0.0, folder.study.ensemble.max_members
+    """Running trials predict dev for a last checkpoint. Then every member is copied and predicts dev, the
+    holdout and the test file, and two baselines predict the holdout."""
+    budget = folder.study.search.time
+    if budget is None:
+        return 0.0
     checkpoints = [checkpoint for trial in trials for checkpoint in trial.checkpoints]
     if not checkpoints:
         return BLIND_SHARE * budget
     seconds = FIXED_SECONDS
     for name, facts in folder.manifest["data"].items():
-        speeds = [checkpoint.row_seconds[name] for checkpoint in checkpoints if name in checkpoint.scores]
-        rows = facts["rows"]
-        work = (
-            min(members, len(speeds)) * (rows["dev"] + rows["holdout"] + rows["test"]) + 2 * rows["holdout"]
-        )
-        seconds += work * median(speeds or [0.0])
+        candidates = [checkpoint for checkpoint in checkpoints if name in checkpoint.scores]
+        if candidates:
+            rows, members = facts["rows"], min(folder.study.ensemble.max_members, len(candidates))
+            work = (
+                rows["dev"] + members * (rows["dev"] + rows["holdout"] + rows["test"]) + 2 * rows["holdout"]
+            )
+            seconds += work * median(checkpoint.row_seconds[name] for checkpoint in candidates)
+            seconds += members * median(c.weights_bytes for c in candidates) / EXPORTED_BYTES_A_SECOND
     return min(seconds, LARGEST_SHARE * budget)

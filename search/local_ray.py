@@ -14,9 +14,14 @@ def private_ray_environment() -> dict[str, str]:
         # Despite its name, the only switch that makes every listener bind to loopback on Linux.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        # A head that `ray.init` did not start still reports that its statistics are off.
+        "RAY_USAGE_STATS_REPORT_URL": "",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # Workers started in advance lack the trials' environment, so none of them would ever be used.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",
         # Ray's processes get another home, from which Python would not find `pip install --user` packages.
         "PYTHONUSERBASE": site.getuserbase(),
     }

@@ -19,6 +19,12 @@ class Node:
     memory: float
     # Of its smallest GPU; None where Ray's GPUs are only logical or their size is unknown.
     gpu_memory: float | None = None
+    id: str = ""
+    # Whether Ray found real GPUs there.
+    has_cards: bool = False
+
+    def fits(self, cpus: int, gpus: float) -> bool:
+        return self.cpus >= cpus and self.gpus >= gpus
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,18 @@ class Placement:
     cpus: int
     gpus: float
     slots: int
+
+
+def describe(cpus: float, gpus: float) -> str:
+    return f"{cpus:g} CPU{'s' * (cpus != 1)} and {gpus:g} GPU{'s' * (gpus != 1)}"
+
+
+def shortfall(nodes: Sequence[Node], cpus: int, gpus: float) -> str | None:
+    """Why no node could ever run such a trial, if so."""
+    if any(node.fits(cpus, gpus) for node in nodes):
+        return None
+    have = "; ".join(dict.fromkeys(describe(node.cpus, node.gpus) for node in nodes))
+    return f"resources: a trial needs {describe(cpus, gpus)}, but the nodes have {have}."
 
 
 def memory_need(spec: ModelSpec) -> float:
@@ -53,13 +71,9 @@ def place(
     gpus = wanted.gpus_per_trial
     if gpus is None:
         gpus = _gpu_share(nodes, need, trials) if any(node.gpus for node in nodes) else 0.0
-    usable = [node for node in nodes if node.cpus >= (wanted.cpus_per_trial or 1) and node.gpus >= gpus]
-    if not usable:
-        have = "; ".join(f"{node.cpus:g} CPUs and {node.gpus:g} GPUs" for node in nodes)
-        raise InputError(
-            f"resources: a trial needs {wanted.cpus_per_trial or 1} CPUs and {gpus:g} GPUs, "
-            f"but the nodes have {have}."
-        )
+    if lack := shortfall(nodes, wanted.cpus_per_trial or 1, gpus):
+        raise InputError(lack)
+    usable = [node for node in nodes if node.fits(wanted.cpus_per_trial or 1, gpus)]
     if gpus:
         cpus = wanted.cpus_per_trial or 1
         return Placement(cpus, gpus, sum(int(min(n.cpus // cpus, n.gpus * int(1 / gpus))) for n in usable))

@@ -1,12 +1,15 @@
 """Keeps checkpoints' weights within the disk budget. Records and predictions always stay."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from tunesemble.core.folder import StudyFolder
 from tunesemble.core.records import Checkpoint, Trial, first_baseline, kept_checkpoints, merit
+from tunesemble.core.storage import Damaged
 
 # Clearing a little more than is needed spares choosing an ensemble at every new checkpoint.
 CLEARED_TO = 0.85
+LAST_NEEDED = "retention.json"
 
 
 def enforce_budget(folder: StudyFolder, needed: Callable[[], set[str]]) -> None:
@@ -18,13 +21,22 @@ def enforce_budget(folder: StudyFolder, needed: Callable[[], set[str]]) -> None:
         return
     places = _best_places(folder, kept)
     safe = {name for name, place in places.items() if place == 0} | _baselines_and_latest(folder, trials)
-    if all(checkpoint.name in safe for checkpoint in kept):
+    # Choosing an ensemble is slow, and would only protect the same weights again.
+    if {checkpoint.name for checkpoint in kept} <= safe | _last_needed(folder):
         return
-    safe |= needed()
+    members = needed()
+    safe |= members
     for checkpoint in sorted(kept, key=lambda checkpoint: -places[checkpoint.name]):
         if size > CLEARED_TO * budget and checkpoint.name not in safe:
             folder.drop_weights(checkpoint)
             size -= checkpoint.weights_bytes
+    folder.storage.write_json(LAST_NEEDED, sorted(members))
+
+
+def _last_needed(folder: StudyFolder) -> set[str]:
+    with suppress(FileNotFoundError, Damaged):
+        return set(folder.storage.read_json(LAST_NEEDED))
+    return set()
 
 
 def _best_places(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, int]:

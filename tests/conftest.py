@@ -7,6 +7,9 @@ from support import make_encoder, write_study
 
 import tunesemble
 
+# The models here are too small to gain from threads, which on a busy machine only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def network_log(tmp_path_factory):

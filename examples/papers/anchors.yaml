@@ -19,7 +19,7 @@ recipe:
 space: {}
 search:
   sampler: grid
-  checkpoints: 3
+  checkpoints: 2
   recipes:
-    - {tasks: [sst]}
-    - {tasks: [sts], pairs: cosine, loss_scaling: labels_unit}
+    - {tasks: [sst], epochs: 2}
+    - {tasks: [sts], pairs: cosine, loss_scaling: labels_unit, epochs: 1}

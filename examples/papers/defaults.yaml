@@ -31,15 +31,17 @@ search:
     - {tasks: [sst]}
     - {tasks: [quora]}
     - {tasks: [sts]}
-    - {pooling: mean}
-    - {sampling: proportional}
     - {learning_rate: 1.5e-4}
     - {learning_rate: 6e-4}
-    - {pairs: cosine}
-    - {bregman.ratio: 1}
-    - {smart.lambda: 1, smart.epsilon: 1e-3}
-    - {surgery: pcgrad}
-    - {task_weighting: dynamic}
     - {tasks: [sts], smart.lambda: 1, smart.epsilon: 3e-4}
+    - {tasks: [sts], smart.lambda: 1, smart.epsilon: 1e-3}
     - {tasks: [sts], smart.lambda: 1, smart.epsilon: 3e-3}
     - {tasks: [sts], smart.lambda: 1, smart.epsilon: 1e-2}
+    - {tasks: [sst], smart.lambda: 1, smart.epsilon: 1e-3}
+    - {tasks: [sts], bregman.ratio: 1}
+    - {tasks: [sst], bregman.ratio: 1}
+    - {tasks: [sts], pairs: cosine}
+    - {tasks: [quora], pairs: cosine}
+    - {tasks: [sts], pooling: mean}
+    - {tasks: [sst], pooling: mean}
+    - {sampling: proportional}

@@ -1,0 +1,22 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Study = Annotated[str, typer.Argument(metavar="STUDY", help="A study file.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A study folder.")]
+Export = Annotated[str, typer.Argument(metavar="EXPORT", help="An export folder.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A table with the task's text columns.")]
+Out = Annotated[
+    str | None, typer.Option("--out", metavar="DIR", help="The study folder; by default runs/NAME.")
+]
+Set = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a dotted key of the study.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Task = Annotated[str | None, typer.Option("--task", "-t", help="Needed if the export has several.")]
+Encoding = Annotated[str, typer.Option(help="The file's text encoding.")]
+Holdout = Annotated[
+    bool, typer.Option(help="--no-holdout leaves the holdout sealed while you are still iterating.")
+]
