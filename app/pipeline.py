@@ -23,6 +23,7 @@ from tunesemble.reports.progress import SearchProgress, StatusLine
 from tunesemble.reports.status import best_scores, study_status
 from tunesemble.reports.terminal import number, say
 from tunesemble.reports.tracking import Tracker
+from tunesemble.search.budget import is_late
 from tunesemble.search.retention import enforce_budget
 from tunesemble.search.space import Space
 from tunesemble.stages import export_and_score, freeze_ensemble
@@ -103,7 +104,7 @@ def train_one(plan: Plan) -> dict[str, Any]:
 @contextmanager
 def _searched(plan: Plan) -> Iterator[StudyFolder]:
     from tunesemble.search.launch import run_search
-    from tunesemble.search.proposer import has_work
+    from tunesemble.search.proposer import has_work, resumable
 
     space = plan.space
     with plan.opened(space.encoders(), searching=True) as (folder, lease), Tracker(folder):
@@ -119,6 +120,11 @@ def _searched(plan: Plan) -> Iterator[StudyFolder]:
             if has_work(folder, space, budget_end):
                 run_search(folder, budget_end, watch)
             watch()
+        if paused := list(map(folder.trial, resumable(folder.trials()))):
+            stops = ", ".join(f"trial {trial.number} at {trial.progress:.0%}" for trial in paused)
+            say(f"Time ran out with {stops}. Raise search.time and run again to go on.", stderr=True)
+        elif is_late(folder, folder.trials(), budget_end):
+            say("The time budget is spent. Raise search.time and run again to go on.", stderr=True)
         yield folder
 
 

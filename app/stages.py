@@ -57,11 +57,17 @@ def export_and_score(folder: StudyFolder, selection: dict[str, Any], holdout: bo
 def export_only(location: Location, holdout: bool) -> dict[str, Any]:
     folder = StudyFolder(location)
     with Lease(folder.storage), Tracker(folder):
-        frozen = folder.storage.exists(SELECTION)
-        selection = (
-            folder.storage.read_json(SELECTION) if frozen else freeze_ensemble(folder, folder.study.ensemble)
-        )
-        return export_and_score(folder, selection, holdout)
+        return export_and_score(folder, _current_selection(folder), holdout)
+
+
+def _current_selection(folder: StudyFolder) -> dict[str, Any]:
+    if not folder.storage.exists(SELECTION):
+        return freeze_ensemble(folder, folder.study.ensemble)
+    selection = folder.storage.read_json(SELECTION)
+    if selection["checkpoints"] == len(folder.checkpoints()):
+        return selection
+    say("The checkpoints have changed since the ensemble was chosen, so it is chosen again.", stderr=True)
+    return freeze_ensemble(folder, parse(Ensembling, selection["settings"]))
 
 
 def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[str, Any]:

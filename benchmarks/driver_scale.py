@@ -79,7 +79,7 @@ class Simulation:
         from tunesemble.search.tuning import Dispatcher
 
         plan = Plan(study, out, ())
-        with plan.opened(plan.space.encoders(), timed=False) as (self.folder, _):
+        with plan.opened(plan.space.encoders(), searching=False) as (self.folder, _):
             self.out, self.space = out, plan.space
         self.dispatcher = Dispatcher(StudyFolder(out), plan.space, Placement(1, 0, 1), 1, math.inf)
         self.progress = SearchProgress(self.folder, StatusLine(), SIZES[-1], math.inf)

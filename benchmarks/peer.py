@@ -1,7 +1,8 @@
 """The stock way to train the same models: transformers, written as well as we can.
 
-Tuned, it has bfloat16, SDPA, fused AdamW, text tokenised once and length-grouped batches, in a bare loop
-without the Trainer's overhead. It reads a tunesemble recipe, so that both sides run the same experiment.
+Tuned, it has bfloat16 where the hardware does (elsewhere that would slow it), SDPA, fused AdamW, text
+tokenised once and length-grouped batches, in a bare loop without the Trainer's overhead. It reads a
+tunesemble recipe, so that both sides run the same experiment.
 """
 
 import copy
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from tunesemble.core.hardware import best_device, compute_dtype
 from tunesemble.core.heads import SCALINGS
 from tunesemble.core.records import ModelSpec
 from tunesemble.core.sampling import plan_steps
@@ -27,7 +29,7 @@ Sides = list[dict[str, list[list[int]]]]
 
 @dataclass(frozen=True)
 class Setup:
-    half: bool = True
+    half: bool = compute_dtype("auto", best_device()) == torch.bfloat16
     grouped: bool = True
     attention: str = "sdpa"
     compiled: bool = False

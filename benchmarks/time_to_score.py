@@ -79,7 +79,9 @@ def peer_candidates(out: Path, dataset: Dataset, started: float) -> Candidates:
 
     def predict(record: Path, name: str) -> np.ndarray:
         spec = ModelSpec.model_validate_json(record.read_text())
-        model = peer.PeerModel(spec, peer.TUNED).to(torch.bfloat16).eval()
+        model = (
+            peer.PeerModel(spec, peer.TUNED).to(torch.bfloat16 if peer.TUNED.half else torch.float32).eval()
+        )
         model.load_state_dict(load_file(record.with_suffix(".safetensors")))
         sides = peer.tokenise(
             tokenizer, dataset.tasks[name].holdout, spec.recipe.pairs, spec.recipe.max_length

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.examples import drop_blank, read_rows, to_examples
-from tunesemble.core.labels import class_indices, name_classes, unknown_class
+from tunesemble.core.labels import MAX_UNKNOWN_SHARE, class_indices, name_classes, unknown_class
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.sources import Split, TaskSource
 from tunesemble.core.splits import MIN_GROUPS, MIN_ROWS, Division, divide
@@ -20,7 +20,6 @@ from tunesemble.core.task import Task
 ROLES = ("train", "dev", "holdout")
 MAX_CLASSES = 5_000
 # In a dev or holdout file, a few rows of classes that train lacks are a long tail. More are a mistake.
-MAX_UNKNOWN_SHARE = 0.02
 LINES_SHOWN = 10
 
 
@@ -94,6 +93,11 @@ def _finish(files: _Files, division: Division) -> TaskData:
     _require_rows("dev", files, division)
     if "holdout" in files.rows or len(division.rows["holdout"]):
         _require_rows("holdout", files, division)
+        if division.rows["holdout"]["lot"].nunique() < MIN_GROUPS:
+            raise InputError(
+                f"{files.names.get('holdout', files.names['train'])}: all holdout rows of {task.name} have "
+                "the same text or group, so their score would have no interval. Give more varied rows."
+            )
     _require_informative_dev(files, division.rows["dev"])
     examples = {r: to_examples(division.rows[r], task).sort_values("key", ignore_index=True) for r in ROLES}
     return TaskData(
@@ -122,7 +126,7 @@ def _require_rows(role: str, files: _Files, division: Division) -> None:
 def _require_informative_dev(files: _Files, dev: pd.DataFrame) -> None:
     if dev["label"].nunique() < 2:
         fault = f"the label {dev['written'].iloc[0]!r}"
-    elif dev["lot"].nunique() < MIN_GROUPS["dev"]:
+    elif dev["lot"].nunique() < MIN_GROUPS:
         fault = "the same text or group"
     else:
         return

@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.labels import class_indices, class_key, parse_labels, unknown_class
+from tunesemble.core.labels import MAX_UNKNOWN_SHARE, class_indices, class_key, parse_labels, unknown_class
 from tunesemble.core.sources import fold
 from tunesemble.core.tables import Columns, Source, read_chunks, source_name
 from tunesemble.core.task import Task
@@ -30,13 +30,14 @@ __all__ = ["Source", "read_labelled", "stream_unlabelled"]
 TEXT_COLUMNS = ("text_a", "text_b")
 
 
-def read_labelled(source: Source, task: Task, encoding: str = "utf-8") -> tuple[pd.DataFrame, int]:
-    """The examples in file order, and how many rows were skipped for want of a label or any text."""
+def read_labelled(source: Source, task: Task, encoding: str = "utf-8") -> tuple[pd.DataFrame, int, int]:
+    """The examples in file order, and the counts left out: blank rows, and rows of unknown classes."""
     rows = read_rows(source, task, encoding, labelled=True)
     rows, skipped = drop_blank(rows, source_name(source))
-    if task.classes and len(unknown := rows[class_indices(rows["label"], task.classes).isna()]):
-        raise unknown_class(unknown["written"], task.classes, source_name(source))
-    return to_examples(rows, task), len(skipped)
+    unknown = class_indices(rows["label"], task.classes).isna() & bool(task.classes)
+    if unknown.mean() > MAX_UNKNOWN_SHARE:
+        raise unknown_class(rows.loc[unknown, "written"], task.classes, source_name(source))
+    return to_examples(rows[~unknown], task), len(skipped), int(unknown.sum())
 
 
 def stream_unlabelled(

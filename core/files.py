@@ -1,13 +1,16 @@
 """Open a user's file, wherever it is and however it is compressed, and say plainly when that fails."""
 
+import glob
 import lzma
+import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
+from typing import BinaryIO, cast
 from urllib.parse import urlsplit
 
 import fsspec
@@ -32,19 +35,32 @@ def open_bytes(source: str) -> Iterator[BinaryIO]:
             path = _existing(Path(source).expanduser())
             compression = infer_compression(source)
         try:
-            yield stack.enter_context(fsspec.filesystem("file").open(str(path), compression=compression))
+            if compression == "zip":
+                yield stack.enter_context(_only_member(stack.enter_context(zipfile.ZipFile(path)), source))
+            else:
+                yield stack.enter_context(fsspec.filesystem("file").open(str(path), compression=compression))
         except InputError:
             raise
         except _DAMAGED as error:
             raise InputError(f"{source}: cannot be read: {error}") from None
 
 
+def _only_member(archive: zipfile.ZipFile, source: str) -> BinaryIO:
+    names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/|(^|/)\.", name)]
+    if len(names) != 1:
+        raise InputError(f"{source} holds {len(names)} files, not one: {names[:10]}. Unpack it first.")
+    try:
+        return cast(BinaryIO, archive.open(names[0]))
+    except RuntimeError as error:  # A password, or a method that Python lacks.
+        raise InputError(f"{source}: cannot be read: {error}") from None
+
+
 def _existing(path: Path) -> Path:
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 - Path raises for a name that is too long.
         raise InputError(f"{path}: this is a folder, not a file")
-    if not path.exists():
-        hint = nearest(path.name, (other.name for other in path.parent.glob("*")))
-        raise InputError(f"{path}: no such file. {hint if hint.startswith('Did') else ''}".strip())
+    if not os.path.exists(path):  # noqa: PTH110
+        hint = nearest(path.name, glob.glob("*", root_dir=path.parent))  # noqa: PTH207
+        raise InputError(f"{path!s:.300}: no such file. {hint if hint.startswith('Did') else ''}".strip())
     return path
 
 

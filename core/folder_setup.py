@@ -68,7 +68,8 @@ def set_up(
         manifest = storage.read_json(MANIFEST)
     for place, task in enumerate(manifest["tasks"]):
         data = dataset.tasks[task["name"]]
-        if is_new:
+        if is_new or task["id"] != data.task.id:  # No trial depends on ids.
+            task["id"] = data.task.id
             storage.write_table(f"data/{place}-train.parquet", data.train)
             storage.write_table(f"data/{place}-dev.parquet", data.dev)
             storage.write_table(f"sealed/{place}-holdout.parquet", data.holdout)

@@ -12,6 +12,8 @@ from tunesemble.core.task import Kind
 
 # Among numbers these mean "no label". Among words they are classes: NA may be North America.
 MISSING_MARKS = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-", "?"})
+# Of a scored file's rows. A long tail has a few unknown classes; more suggest another set of labels.
+MAX_UNKNOWN_SHARE = 0.02
 
 # No leading zeros, and 1.10 keeps its zero: as classes those are codes, not quantities.
 _CLASS_NUMBER = re.compile(r"\+?(-?(?:0|[1-9][0-9]*))(?:[.,]0+|[.,]([0-9]+))?")
@@ -31,6 +33,12 @@ def parse_labels(written: pd.Series, kind: Kind, name: str) -> pd.Series:
     if kind == "regression":
         return _parse_numbers(written, name)
     keys = {label: class_key(label) for label in written.unique()}
+    for label, key in keys.items():
+        if re.fullmatch(_MAYBE_THOUSANDS, label.strip()) and key.lstrip("-").isdecimal() and key in keys:
+            raise InputError(
+                f"{locate(name, written[written == label])}: the label {label!r} may be the class {key!r} "
+                "or a thousand times that. Write it without the separator."
+            )
     others = set(keys.values()) - MISSING_MARKS - {""}
     numeric = others and all(map(_CLASS_NUMBER.fullmatch, others))
     parsed = written.map(keys)

@@ -87,11 +87,11 @@ class Lease:
         self.spent_before = seconds_spent(self.storage)
         if other := holder(self.storage):
             raise self._busy(other)
+        _held_here.add(self.started)  # First, or another thread could take the new file for a dead lease.
         try:
             self._write(exclusive=True)
         except FileExistsError:
             raise self._busy(holder(self.storage)) from None
-        _held_here.add(self.started)
         self.renewer.start()
         self.storage.sweep()
         return self

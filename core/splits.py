@@ -20,7 +20,7 @@ AUTO_SHARE = {"holdout": 0.10, "dev": 0.15}
 AUTO_CAP_ROWS = 5_000
 AUTO_CAP_ROWS_PER_CLASS = 200
 MIN_ROWS = {"train": 10, "dev": 5, "holdout": 2}
-MIN_GROUPS = {"dev": 2, "holdout": 1}  # dev is cut into folds
+MIN_GROUPS = 2  # for dev to be cut into folds, and for the holdout's score to have an interval
 
 
 @dataclass
@@ -47,12 +47,12 @@ def divide(tasks: Mapping[str, Division], split: Split) -> None:
         lacking = {name: task for name, task in tasks.items() if role not in task.rows}
         wanted = {name: _row_count(size, role, totals[name], name) for name in lacking}
         queues = _holdout_queues(lacking) if role == "holdout" else _dev_queues(lacking, tasks.values())
-        chosen = _choose(queues, wanted, MIN_GROUPS[role])
+        chosen = _choose(queues, wanted)
         if size == "auto":
             # The cap reads labels only outside the uncapped choice, and then chooses within it.
             wanted = {name: min(wanted[name], _cap(task, chosen)) for name, task in lacking.items()}
             queues = {name: queue[queue.index.isin(chosen)] for name, queue in queues.items()}
-            chosen = _choose(queues, wanted, MIN_GROUPS[role])
+            chosen = _choose(queues, wanted)
         for task in lacking.values():
             train = task.rows["train"]
             aside = train["lot"].isin(chosen)
@@ -130,7 +130,7 @@ def _dev_queues(tasks: Mapping[str, Division], every_task: Collection[Division])
     return queues
 
 
-def _choose(queues: Mapping[str, pd.Series], wanted: Mapping[str, int], min_groups: int) -> list[int]:
+def _choose(queues: Mapping[str, pd.Series], wanted: Mapping[str, int]) -> list[int]:
     """Lots to set aside in every task, such that each task gets as near its wanted rows as groups allow."""
     chosen: list[int] = []
     settled: list[int] = []
@@ -147,7 +147,7 @@ def _choose(queues: Mapping[str, pd.Series], wanted: Mapping[str, int], min_grou
             if rows < 2 * missing:  # it brings the count nearer
                 picked.append(lot)
                 missing -= rows
-        if wanted[name] and (short := min_groups - len(picked) - taken.sum()) > 0:
+        if wanted[name] and (short := MIN_GROUPS - len(picked) - taken.sum()) > 0:
             picked += waiting[~waiting.index.isin(picked)].nsmallest(short).index.tolist()
         chosen += picked
         settled += queue.index.tolist()

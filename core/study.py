@@ -85,9 +85,15 @@ class Tracking(Section):
     @field_validator("uri")
     @classmethod
     def _has_no_password(cls, uri: str | None) -> str | None:
-        if uri and urlsplit(uri).password:
+        parts = urlsplit(uri or "")
+        is_token = parts.scheme.startswith("http") and parts.username
+        if (
+            parts.password
+            or is_token
+            or re.search("pass|pwd|token|secret|key|sig", parts.query, re.IGNORECASE)
+        ):
             raise ValueError(
-                "a password here would be saved with the study. Set MLFLOW_TRACKING_URI instead."
+                "a password or token here would be saved with the study. Set MLFLOW_TRACKING_URI instead."
             )
         return uri
 

@@ -325,14 +325,15 @@ def _is_title(below: list[str], required: set[str]) -> bool:
 
 
 def _has_stray_quotes(lines: Iterable[str], header: list[str]) -> bool:
-    """Whether a TSV was written without quoting: every line is a whole row, yet some quote is unmatched.
+    """Whether a TSV was written without quoting: some quote is unmatched, and only ever in a whole row.
 
-    Read as quoted, such a file would lose every row between one stray quote and the next.
+    Read as quoted, such a file would lose every row between one stray quote and the next. A quoted line break
+    leaves an odd number of quotes on the field's first and last lines, and one of those is short of tabs.
     """
     tabs = "\t".join(header).rstrip().count("\t")
     stray = False
     for line in lines:
-        if line.count("\t") < tabs and line.strip():
+        if line.count("\t") < tabs and line.count('"') % 2:
             return False
         stray = stray or ('"' in line and _split_line(line, "\t") is None)
     return stray

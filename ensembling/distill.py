@@ -23,6 +23,8 @@ from tunesemble.core.stored_model import StoredModel
 from tunesemble.core.study_file import Changes, parse_changes
 from tunesemble.core.token_store import read_encoded, store_tokens, tokenizer_file
 from tunesemble.core.training import Trainer
+from tunesemble.ensembling.calibration import in_label_units
+from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export import Finisher, write_export
 from tunesemble.ensembling.fitting import fit
 from tunesemble.ensembling.scoring import Baselines, open_holdout
@@ -84,16 +86,8 @@ def distill(
         predictions = {name: model.predict(name, examples) for name, examples in dev.items()}
         if not all(np.isfinite(values).all() for values in predictions.values()):
             raise RunError("The student's training diverged. Lower recipe.learning_rate.")
-        # An ensemble of one, for the sake of its threshold.
         fits = {
-            name: fit(
-                [predictions[name]],
-                rows["label"].to_numpy(),
-                folder.tasks[name].metric,
-                groups=rows["group"].to_numpy(),
-                combiner="expert",
-            )
-            for name, rows in dev.items()
+            name: _alone(predictions[name], rows, folder.tasks[name].metric) for name, rows in dev.items()
         }
         selection = {
             "digest": digest_of([model.sha256, teacher.manifest["digest"]]),
@@ -129,6 +123,13 @@ def distill(
             for name, examples in dev.items()
         },
     }
+
+
+def _alone(predictions: np.ndarray, dev: pd.DataFrame, metric: str) -> Ensemble:
+    """An ensemble of one, for the sake of its threshold or scale."""
+    labels = dev["label"].to_numpy()
+    ensemble = fit([predictions], labels, metric, groups=dev["group"].to_numpy(), combiner="expert")
+    return in_label_units(ensemble, [predictions], labels)
 
 
 def _seconds(export: Export, task: str, examples: pd.DataFrame) -> float:

@@ -79,12 +79,13 @@ def search_baselines(folder: StudyFolder, selection: dict[str, Any]) -> Baseline
     return baselines
 
 
-def predict_tests(folder: StudyFolder, export: Export, directory: str = "predictions") -> None:
-    """Replaces the whole directory, so that no file of an earlier ensemble is left in it."""
-    with folder.storage.creating(directory) as path:
-        path.mkdir()
-        for name in export.tasks:
-            if (test := _sealed(folder, name, "test")) is not None:
-                chunks = (test[start : start + 20_000] for start in range(0, len(test), 20_000))
-                with open_text(path / f"{file_name(name)}.csv") as file:
-                    write_csv((export.predict_examples(name, chunk) for chunk in chunks), file)
+def predict_tests(folder: StudyFolder, export: Export) -> None:
+    """No file of an earlier ensemble is left. Any other in the directory is the user's."""
+    files = {name: f"predictions/{file_name(name)}.csv" for name in folder.tasks}
+    for file in files.values():
+        folder.storage.remove(file)
+    for name in export.tasks:
+        if (test := _sealed(folder, name, "test")) is not None:
+            chunks = (test[start : start + 20_000] for start in range(0, len(test), 20_000))
+            with folder.storage.creating(files[name]) as draft, open_text(draft) as opened:
+                write_csv((export.predict_examples(name, chunk) for chunk in chunks), opened)

@@ -11,6 +11,7 @@ from tunesemble.core.folder import StudyFolder
 from tunesemble.core.predictions import read_predictions
 from tunesemble.core.records import Checkpoint, kept_checkpoints
 from tunesemble.core.study import Ensembling
+from tunesemble.ensembling.calibration import in_label_units
 from tunesemble.ensembling.combiners import COMBINERS
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, fit_tasks
@@ -37,6 +38,7 @@ def refuse_empty(folder: StudyFolder) -> None:
 def choose(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
     """The selection, as it is stored. A task that no trial has trained is left out."""
     refuse_empty(folder)
+    made = len(folder.checkpoints())
     kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(folder.trials())}
     problems = {}
     for name, task in folder.tasks.items():
@@ -51,8 +53,12 @@ def choose(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
             )
     ensembles = fit_tasks(problems, seed=folder.study.split.seed % 2**32, **settings.model_dump())
     tasks = {
-        name: _describe(name, ensemble, [kept[n] for n in problems[name].names])
-        for name, ensemble in ensembles.items()
+        name: _describe(
+            name,
+            in_label_units(ensembles[name], problem.predictions, problem.labels),
+            [kept[member] for member in problem.names],
+        )
+        for name, problem in problems.items()
     }
     # Only what decides the predictions, so that a rerun which ends with the same ensemble has this digest.
     frozen = [
@@ -64,7 +70,12 @@ def choose(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
         )
         for name, task in tasks.items()
     ]
-    return {"digest": digest_of(frozen), "settings": settings.model_dump(), "tasks": tasks}
+    return {
+        "digest": digest_of(frozen),
+        "settings": settings.model_dump(),
+        "checkpoints": made,
+        "tasks": tasks,
+    }
 
 
 def digest_of(content: Any) -> str:

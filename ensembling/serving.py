@@ -12,7 +12,7 @@ import pandas as pd
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.examples import read_labelled, stream_unlabelled
 from tunesemble.core.folder import refuse_newer_format
-from tunesemble.core.intervals import interval, paired_interval
+from tunesemble.core.intervals import Interval, interval, paired_interval
 from tunesemble.core.metrics import class_report
 from tunesemble.core.records import ModelSpec
 from tunesemble.core.storage import Storage
@@ -62,7 +62,10 @@ class Export:
         return self.tasks[name]
 
     def predict(self, data: Data, task: str | None = None, encoding: str = "utf-8") -> pd.DataFrame:
-        """`id`, `prediction` and a `probability_CLASS` for each class, in input order."""
+        """`id`, `prediction` and a `probability_CLASS` for each class, in input order.
+
+        A string names a file, so put a single text in a list.
+        """
         return pd.concat(self.stream(data, task, encoding), ignore_index=True)
 
     def stream(self, data: Data, task: str | None = None, encoding: str = "utf-8") -> Iterator[pd.DataFrame]:
@@ -111,9 +114,10 @@ class Export:
             raise InputError(
                 f"The two exports mean different things by {known.name!r}: their classes or texts differ."
             )
-        examples, skipped = read_labelled(data, known, encoding)
+        examples, skipped, unknown = read_labelled(data, known, encoding)
         predictions = self.scorable(known.name, examples)
-        result = {"metric": known.metric, **scored(known, predictions, examples), "skipped": skipped}
+        result = {"metric": known.metric, **scored(known, predictions, examples)}
+        result |= {"skipped": skipped, "unknown_classes": unknown}
         if against:
             result["against"] = compared(known, predictions, against.scorable(known.name, examples), examples)
         return result
@@ -121,9 +125,8 @@ class Export:
 
 def scored(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> dict[str, Any]:
     labels = examples["label"].to_numpy()
-    result = asdict(interval(task.metric, predictions, labels, examples["group"].to_numpy())) | {
-        "rows": len(labels)
-    }
+    result = _plain(interval(task.metric, predictions, labels, examples["group"].to_numpy()))
+    result["rows"] = len(labels)
     return (
         result | {"classes": {"names": list(task.classes), **class_report(predictions, labels)}}
         if task.classes
@@ -136,7 +139,12 @@ def compared(
 ) -> dict[str, Any]:
     labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
     gain = paired_interval(task.metric, predictions, baseline, labels, groups)
-    return asdict(interval(task.metric, baseline, labels, groups)) | {"gain": asdict(gain)}
+    return _plain(interval(task.metric, baseline, labels, groups)) | {"gain": _plain(gain)}
+
+
+def _plain(scores: Interval) -> dict[str, Any]:
+    """Rows of a single group leave an end unbounded, and JSON has no infinity."""
+    return {key: value if np.isfinite(value) else None for key, value in asdict(scores).items()}
 
 
 def _shape(task: Task) -> tuple:

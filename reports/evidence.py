@@ -123,7 +123,7 @@ class Evidence:
         elif self.stored_summary and (later := self._trained_after(self.stored_summary["created"])):
             notices.append(
                 f"The ensemble was chosen before the latest checkpoints of {counted(later, 'trial')}. "
-                "`tunesemble ensemble`, then `tunesemble export`, takes them into account."
+                "`tunesemble export` takes them into account."
             )
         trained = {task.name for task in self.tasks}
         if trained and (untrained := [name for name in self.folder.tasks if name not in trained]):

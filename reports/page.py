@@ -1,8 +1,10 @@
 """report.html: six questions about a study, answered from its folder, with every table also as CSV."""
 
+import re
 from collections import Counter
 from datetime import UTC, datetime
 from importlib.resources import files
+from urllib.parse import unquote
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup, escape
@@ -70,13 +72,19 @@ def write_report(folder: StudyFolder) -> str:
         most_open=MOST_TASKS_OPEN,
         most_plotted=MOST_TASKS_PLOTTED,
     )
-    # The whole directory is replaced, so that no table of an earlier report is left in it.
-    with folder.storage.creating(TABLES) as directory:
-        directory.mkdir()
-        for name, block in tables.items():
-            (directory / name).write_bytes(as_csv(block.data))
+    for name in _tables_of_last_report(folder) - tables.keys():
+        folder.storage.remove(f"{TABLES}/{name}")
+    for name, block in tables.items():
+        folder.storage.write(f"{TABLES}/{name}", as_csv(block.data))
     folder.storage.write(PAGE, page.encode(errors="replace"))
     return folder.storage.url(PAGE)
+
+
+def _tables_of_last_report(folder: StudyFolder) -> set[str]:
+    """Any other file beside them is the user's."""
+    page = folder.storage.read(PAGE).decode(errors="replace") if folder.storage.exists(PAGE) else ""
+    linked = set(map(unquote, re.findall(f'href="{TABLES}/([^"]+)"', page)))
+    return linked.intersection(folder.storage.list(TABLES))
 
 
 def _too_soon(evidence: Evidence) -> dict[str, Answer]:

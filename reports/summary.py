@@ -27,6 +27,7 @@ def summarise(folder: StudyFolder, selection: dict[str, Any], holdout: dict[str,
             "dev_interval": {key: contest["dev"][key] for key in ("low", "high")},
             "dev_optimism": contest["optimism"],
             "holdout": opened.get("holdout"),
+            "dropped": [d for d in folder.manifest["data"][name]["dropped"] if d["split"] != "train"],
             "best_single": _baseline(single["name"], single["score"], opened.get("best_single"))
             | {"dev_gain": contest["gain"]},
             "first_trial": _baseline(first.name, first.scores[name], opened.get("first_trial")),

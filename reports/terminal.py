@@ -111,6 +111,10 @@ def show_check(result: dict[str, Any]) -> None:
         say(note)
 
 
+def _dropped(dropped: dict[str, Any]) -> str:
+    return f"{dropped['rows']} {dropped['split']} rows were dropped because {dropped['why']}"
+
+
 def _data_notes(task: dict[str, Any]) -> Iterable[str]:
     if task["classes"]:
         counts = sorted(task["balance"]["train"].items(), key=lambda item: -item[1])
@@ -127,7 +131,7 @@ def _data_notes(task: dict[str, Any]) -> Iterable[str]:
         if found := [f"{count} in {where}" for where, count in task[key].items() if count]:
             yield f"{title}: {', '.join(found)}"
     for dropped in task["dropped"]:
-        yield f"{dropped['rows']} {dropped['split']} rows dropped because {dropped['why']}"
+        yield _dropped(dropped)
     for split, lines in task["skipped_lines"].items():
         yield f"skipped for want of a label or text, in the {split} file: line {', '.join(map(str, lines))}"
 
@@ -279,11 +283,17 @@ def show_summary(summary: dict[str, Any]) -> None:
                 ]
             )
     show_table(["task", "model", "dev, out of fold", "holdout (95%)", "ensemble's gain"], rows)
-    say(f"{_counts(summary['trials'])}. {_openings(summary['holdout_openings'])}")
+    for name, task in summary["tasks"].items():
+        for dropped in task["dropped"]:
+            say(f"{name}: {_dropped(dropped)}, and are in no score.")
+    unfinished = {"unfinished": count} if (count := summary["unfinished_trials"]) else {}
+    say(f"{_counts(summary['trials'] | unfinished)}. {_openings(summary['holdout_openings'])}")
 
 
 def show_evaluation(result: dict[str, Any]) -> None:
     skipped = f"; {result['skipped']} without a label or text were skipped" if result["skipped"] else ""
+    if result["unknown_classes"]:
+        skipped += f"; {result['unknown_classes']} of classes that were not in training were left out"
     say(f"{result['metric']} {ranged(result)} on {result['rows']} rows{skipped}")
     if "against" in result:
         say(

@@ -68,7 +68,7 @@ def _sqlite_uri(path: Path) -> str:
 
 
 def without_password(text: str) -> str:
-    return re.sub(r"(?<=://)\S*@", "", text)
+    return re.sub(r"(?<=://)\S*@|(?<=[?&])\w+=[^\s&]*", "", text)
 
 
 def describe(error: Exception) -> str:

@@ -82,9 +82,8 @@ def place_on_cluster(folder: StudyFolder, space: Space, tell: Callable[[str], No
     memories = check_nodes(folder, nodes)
     nodes = [replace(node, gpu_memory=memory) for node, memory in zip(nodes, memories, strict=True)]
     placement = place(wanted, nodes, space.specimens, space.planned_trials())
-    tell(
-        f"{CHECKS_PASSED} A trial takes {describe(placement.cpus, placement.gpus)}; {placement.slots} fit now."
-    )
+    share = describe(placement.cpus, placement.gpus)
+    tell(f"{CHECKS_PASSED} A trial takes {share}; {placement.slots} fit now.")
     free = ray.available_resources()
     if free.get("CPU", 0) < placement.cpus or free.get("GPU", 0) < placement.gpus:
         tell("Other work is using the cluster. The first trial waits for room.")

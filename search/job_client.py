@@ -101,7 +101,9 @@ class JobClient(JobSubmissionClient):
                 entrypoint=shlex.join(["exec", "sh", "start.sh", *arguments]),
                 runtime_env={
                     "working_dir": code,
-                    "py_modules": list(map(str, pieces)),
+                    **(
+                        {"py_modules": list(map(str, pieces))} if pieces else {}
+                    ),  # Ray fails on an empty list.
                     "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS)},
                 },
                 metadata={FOLDER_KEY: folder} if folder else {},

@@ -8,9 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.folder import MANIFEST, StudyFolder
+from tunesemble.core.folder import MANIFEST, StudyFolder, checkpoint_file
 from tunesemble.core.storage import PARTIAL, Storage
 from tunesemble.search.shared_encoders import ENCODERS
+
+# Histories, to which files are only added, and places where users keep files of their own.
+MERGED = ("trials", "leases", "openings", "predictions", "report")
 
 
 def copy_results(location: str, weights: bool, target: Path) -> None:
@@ -51,11 +54,21 @@ def receiving(target: Path) -> Iterator[Path]:
         yield Path(name)
         _refuse_diverged(Path(name), target)
         for entry in Path(name).iterdir():
-            if entry.name in ("trials", "leases", "openings"):  # Histories, to which files are only added.
+            if entry.name in MERGED:
                 shutil.copytree(entry, target / entry.name, copy_function=shutil.move, dirs_exist_ok=True)
             else:
                 with Storage(target).creating(entry.name) as draft:
                     entry.rename(draft)
+    _restore_members(target)
+
+
+def _restore_members(target: Path) -> None:
+    """Otherwise a study that goes on here would choose its next ensemble without them."""
+    storage = Storage(target)
+    for name, checkpoint in StudyFolder(target).checkpoints().items():
+        member, weights = f"export/members/{name}.safetensors", checkpoint_file(checkpoint, "safetensors")
+        if storage.exists(member) and not storage.exists(weights):
+            storage.write(weights, storage.read(member))
 
 
 def _refuse_diverged(fetched: Path, target: Path) -> None:

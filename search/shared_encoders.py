@@ -28,7 +28,7 @@ def share_encoders(storage: Storage, names: Iterable[str]) -> dict[str, str]:
         files, digest = encoder_files(name), hashlib.sha256()
         for file in files:
             with file.open("rb") as opened:
-                hashlib.file_digest(opened, lambda: digest)
+                digest.update(hashlib.file_digest(opened, "sha256").digest())
         place = f"{ENCODERS}/{digest.hexdigest()[:16]}"
         if not storage.exists(f"{place}/{COMPLETE}"):
             for file in files:

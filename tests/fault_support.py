@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 def open_folder(study, out, **changes):
     plan = Plan(study, out, {key.replace("__", "."): value for key, value in changes.items()})
-    with plan.opened(plan.space.encoders(), timed=False) as (folder, _):
+    with plan.opened(plan.space.encoders(), searching=False) as (folder, _):
         return folder
 
 

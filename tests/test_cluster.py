@@ -19,6 +19,7 @@ from support import COMMAND, command, snapshot, write_study
 
 import tunesemble
 from tunesemble.core.folder import StudyFolder
+from tunesemble.core.records import kept_checkpoints
 from tunesemble.core.trial import run_trial
 
 SIGNATURE = "a-signature-that-must-not-leak"
@@ -80,8 +81,7 @@ def checkpoint_count(folder, trial):
 @contextmanager
 def frozen_trials(node):
     """Holds a trial where it is, however slow the machine."""
-    workers = node.named("ray::Worker")
-    assert workers
+    workers = wait_for(lambda: node.named("ray::Worker"), 60, 0.01)  # Between steps it has another title.
     for worker in workers:
         worker.suspend()
     try:
@@ -194,7 +194,8 @@ def test_a_job_survives_its_sender_a_stop_and_a_dying_node(cluster, remotely, en
     assert "2/2 trials ended" in remotely("jobs", "status").stdout
     pulled = tmp_path / remotely("jobs", "pull", second).stdout.strip()
     assert snapshot(pulled / "export") == snapshot(folder / "export")
-    assert not list(pulled.glob("trials/*/*.safetensors"))
+    kept = kept_checkpoints(StudyFolder(pulled).trials())
+    assert {checkpoint.name for checkpoint in kept} == tunesemble.load(pulled).members.keys()
     assert tunesemble.status(pulled)["trials"] == {"complete": 2, "pruned": 0, "failed": 0}
     assert saved.items() <= StudyFolder(pulled).checkpoints().items()
     assert weights(pulled) == undisturbed_weights(pulled, tmp_path / "undisturbed")

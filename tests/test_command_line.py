@@ -127,6 +127,8 @@ def test_a_diverging_recipe_is_a_failed_run(study, tmp_path):
         ("search.sampler=grid", "a grid needs a list of choices"),
         ("ensemble.combiner=stack", "Did you mean 'stacking'"),
         ("tracking.uri=http://me:secret@127.0.0.1:1", "MLFLOW_TRACKING_URI"),
+        ("tracking.uri=http://a-token@127.0.0.1:1", "MLFLOW_TRACKING_URI"),
+        ("tracking.uri=postgresql://127.0.0.1:1/m?password=x", "MLFLOW_TRACKING_URI"),
         ("search.trials", "dotted.key=value"),
     ],
 )

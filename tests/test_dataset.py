@@ -121,6 +121,7 @@ def test_a_dev_file_may_have_a_long_tail_but_not_other_labels():
         ({"train": table()}, {"metric": "average_precision"}, "needs two classes, but 'label' has 3"),
         ({"train": table(), "dev": table()}, {}, "60 were dropped because the same example is in a dev set"),
         ({"train": table(), "dev": table(9, "dev", label=1)}, {}, "all 9 dev rows of t have the label '1'"),
+        ({"train": table(), "holdout": table(9, text="one text")}, {}, "all holdout rows of t have the same"),
     ],
 )
 def test_bad_data_is_refused_with_its_cause(frames, keys, message):

@@ -22,7 +22,7 @@ PAIRS = Task(name="alike", kind="regression", metric="pearson", text=("a", "b"),
 
 def test_labels_become_indices_and_blank_rows_are_counted(tmp_path):
     (tmp_path / "data.csv").write_text("text,label\n a ,GOOD\nb,\nc,1.0\n,57\n")
-    examples, skipped = read_labelled(tmp_path / "data.csv", TASK)
+    examples, skipped, _ = read_labelled(tmp_path / "data.csv", TASK)
     assert examples[["id", "text_a", "label"]].values.tolist() == [["1", "a", 1], ["3", "c", 0]]
     assert list(examples) == ["key", "id", "text_a", "label", "group"]
     assert (examples["label"].dtype, skipped) == ("int64", 2)
@@ -35,7 +35,7 @@ def test_an_unknown_class_is_named(tmp_path):
 
 
 def test_keys_are_the_same_in_every_release():
-    examples, _ = read_labelled(pd.DataFrame({"text": ["hi", "hi"], "label": 1}), TASK)
+    examples, *_ = read_labelled(pd.DataFrame({"text": ["hi", "hi"], "label": 1}), TASK)
     digest = blake2b(b"hi\0", digest_size=8).digest()[::-1].hex()
     assert examples["key"].tolist() == [f"{digest}-0", f"{digest}-1"]
 

@@ -255,3 +255,48 @@ def test_distilling_needs_no_holdout_text_and_follows_the_teacher(finished_copy)
         tunesemble.predict(finished_copy / name, FRESH["topic"], "topic") for name in ("distilled", "export")
     )
     assert (student["prediction"] == teacher["prediction"]).mean() > 0.85
+
+
+def test_rows_of_one_group_get_a_score_whose_unbounded_gain_is_null(finished):
+    rows = FRESH["topic"].assign(text="ball w1")
+    result = tunesemble.evaluate(finished, rows, "topic", against=finished)
+    assert (result["low"], result["high"]) == (0, 1)
+    assert result["against"]["gain"] == {"score": 0, "low": None, "high": None}
+
+
+def test_a_second_export_follows_new_trials_and_ids_and_spares_the_users_files(encoder, tmp_path):
+    """The first recipe's cosine stays below 1 whatever the labels, which a correlation cannot see."""
+    rows, out = (
+        make_tables()["score"].assign(label=lambda table: 1000 + 50 * table["label"]),
+        tmp_path / "out",
+    )
+    task = {"kind": "regression", "text": ["first", "second"], "label": "label", "train": rows, "test": rows}
+    study = {"tasks": {"t": task}, "recipe": {"encoder": encoder}, "search": {"checkpoints": 1}}
+    tunesemble.train(study, out=out, set={"recipe.pairs": "cosine", "recipe.loss_scaling": "none"})
+    tunesemble.export(out)
+    dev = rows.iloc[pd.read_parquet(out / "data/0-dev.parquet")["id"].astype(int) - 1]
+    assert tunesemble.predict(out, dev)["prediction"].mean() == pytest.approx(dev["label"].mean())
+
+    own = [out / "predictions/mine.csv", out / "report/mine.csv"]
+    for path in own:
+        path.write_text("mine")
+    tunesemble.train(study, out=out, set={"recipe.epochs": 12, "tasks.t.id": "id"})
+    summary = tunesemble.export(out)
+    assert summary["tasks"]["t"]["best_single"]["checkpoint"].startswith("trial-0001")
+    predicted = tunesemble.predict(out, rows)
+    assert predicted["id"].tolist() == rows["id"].tolist()
+    assert (predicted["prediction"] - rows["label"]).abs().mean() < 40
+    assert [path.read_text() for path in own] == ["mine", "mine"]
+
+
+def test_evaluate_counts_a_rare_unknown_class(finished):
+    rows = FRESH["topic"].copy()
+    rows.loc[0, "label"] = "never seen"
+    result = tunesemble.evaluate(finished, rows, "topic")
+    assert (result["rows"], result["unknown_classes"]) == (59, 1)
+    assert result["score"] == tunesemble.evaluate(finished, rows[1:], "topic")["score"]
+
+
+def test_a_long_text_in_place_of_a_file_is_a_message(finished):
+    with pytest.raises(InputError, match="no such file"):
+        tunesemble.predict(finished, "a good ball " * 100, "topic")

@@ -29,6 +29,12 @@ def test_codes_that_look_like_equal_numbers_stay_apart():
     assert [class_key(code) for code in codes] == codes
 
 
+def test_a_class_that_may_be_a_thousand_times_another_is_refused():
+    assert parse(["1.000", "0.000", "2.000"], "classification") == ["1", "0", "2"]
+    with pytest.raises(InputError, match="line 4: the label '1,000' may be the class '1'"):
+        parse(["1", "10", "1,000"], "classification")
+
+
 def test_na_is_a_blank_among_numbers_and_a_class_among_words():
     assert parse(["1", "NA", "", "0.0"], "classification") == ["1", None, None, "0"]
     assert parse(["EU", "NA", " ", "None"], "classification") == ["eu", "na", None, "none"]

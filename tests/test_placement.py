@@ -179,7 +179,8 @@ def test_a_parcel_gives_the_same_splits_from_files_and_dataframes(study, tmp_pat
     }
     monkeypatch.setattr(parcel, "PIECE_BYTES", 10_000)
     here = Plan(study, tmp_path / "out", changes)
-    assert len(pieces := parcel.pack(*load_study(study, changes), [], tmp_path)) > 1
+    pieces = parcel.pack(*load_study(study, changes), [], tmp_path)
+    assert len(pieces) > 1
 
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     job_entry.unpack(len(pieces), tmp_path / "there")

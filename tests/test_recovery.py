@@ -235,11 +235,12 @@ def test_a_paused_trial_goes_on_under_a_larger_budget_to_the_same_weights(study,
     assert len(search_without_ray(open_folder(study, tmp_path, search__time="1d", search__trials=2))) == 2
 
 
-def test_time_spent_in_earlier_runs_counts(study, folder):
+def test_time_spent_in_earlier_runs_counts(study, folder, capsys):
     with Lease(folder.storage, timed=True, started=time.time() - 3600):
         pass
     summary = tunesemble.run(study, out=folder.storage.url(), set={"search.time": "1h"})
     assert (sum(summary["trials"].values()), summary["unfinished_trials"]) == (0, 1)
+    assert "Time ran out with trial 0 at 3" in capsys.readouterr().err
 
 
 def slow_down(folder, row_seconds):

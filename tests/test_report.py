@@ -65,7 +65,7 @@ def test_a_real_run_without_its_sealed_rows_or_heavy_libraries(finished_copy):
     shutil.rmtree(finished_copy / "sealed")
     script = (
         "import sys, tunesemble; tunesemble.report(sys.argv[1]);"
-        "print({'torch', 'ray', 'mlflow', 'optuna', 'tunesemble.search'} & set(sys.modules))"
+        "print({'torch', 'ray', 'mlflow', 'optuna'} & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", script, finished_copy], capture_output=True, text=True)
     assert (done.stdout, done.returncode) == ("set()\n", 0), done.stderr
@@ -134,7 +134,8 @@ def test_each_stage_of_a_study(bucket, no_plots):
 
 def test_tables_of_an_earlier_report_go(tmp_path, no_plots):
     folder = start(tmp_path)
-    folder.storage.write("report/old.csv", b"")
+    folder.storage.write("report/old é.csv", b"")
+    folder.storage.write("report.html", b'<a href="report/old%20%C3%A9.csv">')
     assert Report(folder).links == ["report/rows.csv"]
     assert folder.storage.list("report") == ["rows.csv"]
 

@@ -83,6 +83,23 @@ def test_stray_quotes_in_an_unquoted_tsv_are_text(write, texts):
     assert read(path)["text"].tolist() == texts
 
 
+def test_a_short_row_does_not_make_stray_quotes_swallow_rows(write):
+    path = write('id\ttext\tlabel\n1\t"opens\tx\n2\tno "label"\n3\tcloses"\ty\nTotal: 3\n')
+    assert read(path)["text"].tolist() == ['"opens', 'no "label"', 'closes"', ""]
+
+
+def test_a_zip_must_hold_one_file(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "data.zip", "w") as archive:
+        for name in ("__MACOSX/._train.csv", "data/", "data/.DS_Store"):
+            archive.writestr(name, "")
+        archive.writestr("data/train.csv", CLEAN)
+    assert read(path).to_numpy().tolist() == ROWS
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("data/test.csv", CLEAN)
+    with pytest.raises(InputError, match=r"holds 2 files.*train\.csv.*test\.csv"):
+        read(path)
+
+
 def test_the_index_is_the_line_on_which_a_row_starts(write):
     table = read(write('title\nid,text,label\n1,"a\nb",x\n\n2,short\n3,c,y\n'))
     assert table.index.tolist() == [3, 6, 7]
