@@ -47,7 +47,7 @@ def submit(
 
     with tempfile.TemporaryDirectory() as scratch:
         settings, frames = load_study(study, set)
-        folder = folder_on_cluster(settings.name, out and os.fspath(out))
+        folder = folder_on_cluster(settings.name, os.fspath(out) if out else None)
         encoders = Plan(study, scratch, set).space.encoder_names()
         client = _connect(address)
         refuse_unwise(client, folder, is_default=not out)

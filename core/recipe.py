@@ -12,7 +12,7 @@ LossScaling = Literal["none", "stretch", "sigmoid", "shift", "labels_signed", "l
 
 class Smart(Section):
     strength: float = Field(0.0, ge=0, alias="lambda", description="Weight of the smoothness term; 0 is off")
-    epsilon: float = Field(3e-3, gt=0, description="Largest change to any coordinate of a word embedding")
+    epsilon: float = Field(1e-3, gt=0, description="Largest change to any coordinate of a word embedding")
     steps: int = Field(1, ge=1, le=20, description="Ascent steps that look for the worst change")
     eta: float | None = Field(None, gt=0, description="Size of an ascent step; by default `epsilon`")
 

@@ -63,7 +63,8 @@ def _candidate(files: Files, encoding: str, skipped: list[str]) -> Candidate:
     if not (chunks := list(read_chunks(train, Columns(header), encoding))):
         raise InputError(f"{train}: there are no rows below the header")
     guess = guess_columns(pd.concat(chunks), train)
-    texts, label, id_ = [text.name for text in guess.texts], guess.label.name, guess.id and guess.id.name
+    texts, label = [text.name for text in guess.texts], guess.label.name
+    id_ = guess.id.name if guess.id else None
     first_rows = {}
     for role, path in files.items():
         wanted = Columns(texts if role == "test" else [*texts, label], list(filter(None, [label, id_])))

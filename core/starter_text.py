@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tunesemble.core.recipe import Recipe
-from tunesemble.core.starter_hints import is_foreign, is_uneven, long_tokens
+from tunesemble.core.starter_hints import is_foreign, is_uneven, long_tokens, suited_epochs
 from tunesemble.core.starter_tasks import Proposed
 from tunesemble.core.study_file import FILE_KEYS
 
@@ -100,5 +100,7 @@ def _recipe_lines(tasks: dict[str, Proposed]) -> Iterator[str]:
     else:
         yield f"# Without a GPU, try the tiny {SMALL_ENCODER} first."
         yield f"encoder: {default.encoder}"
+    if (epochs := suited_epochs(proposed.data for proposed in tasks.values())) > default.epochs:
+        yield f"epochs: {epochs}  # more than the usual {default.epochs}, since there are few rows"
     if long := [name for name, proposed in tasks.items() if long_tokens(proposed.data) > default.max_length]:
         yield f"max_length: {LONGEST_INPUT}  # tokens, for the long texts of {_some(long)}"

@@ -18,6 +18,6 @@ def in_label_units(ensemble: Ensemble, predictions: ArrayLike, labels: ArrayLike
     (variance, covariance), _ = np.cov(scores, np.asarray(labels))
     slope = float(covariance / variance) if covariance > 0 and np.ptp(scores) else 1.0
     (bias,) = blend.bias or [0.0]
-    intercept = float(np.mean(labels) + slope * (bias - scores.mean()))
+    intercept = float(np.asarray(labels).mean() + slope * (bias - scores.mean()))
     coefficients = [slope * coefficient for coefficient in blend.coefficients]
     return replace(ensemble, blend=replace(blend, coefficients=coefficients, bias=[intercept]))

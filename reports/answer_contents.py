@@ -1,6 +1,8 @@
 """What is in it?"""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from rich.filesize import decimal as size
@@ -68,7 +70,7 @@ def cost_table(rows: list[dict], first: str, title: str) -> pd.DataFrame:
 
 
 def _panel(task: TaskEvidence) -> Panel:
-    formats = {"weight": percent, "size": size}
+    formats: dict[str, Callable[[Any], str]] = {"weight": percent, "size": size}
     blocks: list[Block] = [
         Table("members", "Members", member_table(task), formats=formats, bar="weight", layout="shared")
     ]

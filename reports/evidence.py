@@ -95,7 +95,8 @@ class Evidence:
     def _trained_tasks(self) -> list[TaskEvidence]:
         selected, results = {}, {}
         if self.selection:
-            summary = self.stored_summary if self.is_exported else summarise(self.folder, self.selection, {})
+            exported = self.stored_summary if self.is_exported else None
+            summary = exported or summarise(self.folder, self.selection, {})
             selected, results = self.selection["tasks"], summary["tasks"]
         checkpoints = {c.name: c for trial in self.trials for c in trial.checkpoints}
         tasks = []

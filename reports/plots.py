@@ -106,7 +106,9 @@ def draw_cost(axes: Axes, rows: pd.DataFrame, dev: dict[str, float]) -> None:
 
 def draw_numeric_slice(axes: Axes, rows: pd.DataFrame, log: bool) -> None:
     _slice_dots(axes, rows, "value", "dev")
-    if log:
+    axes.xaxis.set_major_locator(MaxNLocator(3))
+    # Over a shorter span, a log axis would have too few of its own ticks and fall back on too many.
+    if log and rows["value"].max() >= 5 * rows["value"].min():
         axes.set_xscale("log")
         is_narrow = rows["value"].max() < 50 * rows["value"].min()
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,), numticks=6))

@@ -52,7 +52,12 @@ def preflight(
         },
         "notes": [f"recipe.{key} has no effect: it needs {needs[0]}." for key, needs in idle.items()],
     }
-    return result | {"seconds": _forecast(study, result["tasks"], specimens, trials)}
+    seconds = _forecast(study, result["tasks"], specimens, trials)
+    if seconds["trial"] > (study.search.time or math.inf):
+        result["notes"].append(
+            "One trial may take longer than search.time. Raise it, or use a smaller encoder."
+        )
+    return result | {"seconds": seconds}
 
 
 def _forecast(

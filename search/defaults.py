@@ -12,22 +12,29 @@ from tunesemble.core.task import Task
 
 # The three distances differ by orders of magnitude, and so must their weights.
 BREGMAN_RATIOS = {"outputs": [0.0, 0.1, 1.0], "euclidean": [0.0, 0.01, 0.1, 1.0], "kl": [0.0, 1e3, 1e4, 1e5]}
+# Each task alone does as well or better, and together they cost one trial. More would use up a small budget.
+MOST_FIRST_EXPERTS = 4
 
 
 def default_space(fixed: Recipe, tasks: Mapping[str, Task]) -> dict[str, Dimension]:
     """The first of each list of choices is the plain one."""
     rate = default_rate(find_pretrained(fixed.encoder).architecture, fixed.frozen)
     return {
-        "tasks": Choices(_task_choices(list(tasks))),
+        **({"tasks": Choices(_task_choices(list(tasks)))} if len(tasks) > 1 else {}),
+        **({"class_weights": Choices(["none", "balanced"])} if _rare_classes_count(tasks) else {}),
         "learning_rate": Range(low=rate / 2.5, high=rate * 2.5, log=True),
         "pairs": Choices(["cross", "cosine"]),
         "loss_scaling": Choices(["labels_unit", "stretch", "labels_signed", "none"]),
         **{f"task_weights.{name}": Choices([1.0, 0.5, 2.0]) for name in tasks},
-        "smart.lambda": Choices([0.0, 0.3, 1.0, 3.0]),
-        # Below 1e-3 the shift is no larger than bfloat16's rounding.
-        "smart.epsilon": Range(low=1e-3, high=2e-2, log=True),
+        "smart.lambda": Choices([0.0, 1.0, 3.0]),
+        # Below 1e-3 the shift is no larger than bfloat16's rounding, and at 1e-2 it does harm.
+        "smart.epsilon": Range(low=1e-3, high=5e-3, log=True),
         "bregman.ratio": Choices(BREGMAN_RATIOS[fixed.bregman.form]),
     }
+
+
+def _rare_classes_count(tasks: Mapping[str, Task]) -> bool:
+    return any(task.metric == "macro_f1" for task in tasks.values())
 
 
 def _task_choices(names: list[str]) -> list[list[str]]:
@@ -38,4 +45,9 @@ def _task_choices(names: list[str]) -> list[list[str]]:
 
 def first_recipes(fixed: Recipe, tasks: Mapping[str, Task]) -> list[dict[str, Any]]:
     """Wishes: each is moved to the nearest point of the space. The first is the plain default."""
-    return [{}, {"smart.lambda": 1.0}]
+    wishes: list[dict[str, Any]] = [{}]
+    if _rare_classes_count(tasks):
+        wishes.append({"class_weights": "balanced"})
+    if 1 < len(tasks) <= MOST_FIRST_EXPERTS:
+        wishes += [wishes[-1] | {"tasks": [name]} for name in tasks]
+    return wishes

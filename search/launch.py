@@ -66,6 +66,7 @@ def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]
     parent = tempfile.gettempdir()
     scratch = Path(tempfile.mkdtemp(prefix="ts-", dir=parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp"))
     log, notes = scratch / "driver.log", (scratch / NOTES).open("w+")
+    private = {} if cluster_address() else private_ray_environment()
     with log.open("wb") as output:
         driver = subprocess.Popen(
             [
@@ -76,7 +77,7 @@ def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]
                 str(budget_end),
                 str(scratch),
             ],
-            env=os.environ | TUNE_ENVIRONMENT | ({} if cluster_address() else private_ray_environment()),
+            env=os.environ | TUNE_ENVIRONMENT | private,
             cwd=scratch,  # Ray puts this on every worker's import path, so not the user's own folder.
             stdin=subprocess.PIPE,
             stdout=output,

@@ -23,6 +23,8 @@ from tunesemble.core.records import kept_checkpoints
 from tunesemble.core.trial import run_trial
 
 SIGNATURE = "a-signature-that-must-not-leak"
+# Its process's titles, between steps and during one.
+WORKER = ("ray::Worker", "ray::ResourceTrainable")
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,8 @@ def checkpoint_count(folder, trial):
 @contextmanager
 def frozen_trials(node):
     """Holds a trial where it is, however slow the machine."""
-    workers = wait_for(lambda: node.named("ray::Worker"), 60, 0.01)  # Between steps it has another title.
+    workers = node.named(WORKER)
+    assert workers
     for worker in workers:
         worker.suspend()
     try:
@@ -215,7 +218,7 @@ def test_trials_share_a_gpu_with_the_data_and_the_folder_in_a_bucket(cluster, re
     sent = remotely("submit", study, "--out", out, *(f"--set={change}" for change in changes))
     job = sent.stdout.strip()
     assert "A trial takes 1 CPU and 0.5 GPUs; 2 fit now." in sent.stderr
-    wait_during(cluster, job, lambda: len(cluster.worker.named("ray::Worker")) == 2)
+    wait_during(cluster, job, lambda: len(cluster.worker.named(WORKER)) == 2)
     wait_during(cluster, job, lambda: dashboard(cluster, f"/api/jobs/{job}")["status"] == "SUCCEEDED")
 
     pulled = tmp_path / remotely("jobs", "pull", out, "--weights").stdout.strip()

@@ -96,7 +96,8 @@ def test_the_course_files(data):
     course("ids-sst", 0, "sentiment", range(5), ["sentence"])
     course("quora", 1, "is_duplicate", [0.0, 1.0], pair)
     course("sts", 2, "similarity", [0.0, 1.0, 2.0, 5.0], pair)
-    assert "max_length" not in proposed(data).recipe
+    recipe = proposed(data).recipe
+    assert "max_length" not in recipe and recipe["epochs"] == 10
 
     (data.parent / "study.yaml").unlink()
     course("ids-cfimdb", 3, "sentiment", [0, 1], ["sentence"], length=300)

@@ -104,6 +104,17 @@ def test_a_fixed_key_leaves_the_default_space_with_those_that_depend_on_it(space
     assert not {"pairs", "loss_scaling", "task_weights.topic"} & set(alone)
 
 
+def test_the_first_recipes_are_the_default_then_each_task_alone(space_of):
+    space = space_of()
+    assert [values["tasks"] for _, values in space.listed()] == [list(TASKS), *([name] for name in TASKS)]
+    assert "class_weights" not in space.dimensions
+
+
+def test_macro_f1_brings_balanced_classes_into_the_search(space_of):
+    space = space_of({"topic": TASKS["topic"].model_copy(update={"metric": "macro_f1"})})
+    assert [values["class_weights"] for _, values in space.listed()] == ["none", "balanced"]
+
+
 def test_proposals_start_plain_take_turns_and_set_only_keys_that_matter(space_of):
     space = space_of(search__trials=40)
     trials = search(space)

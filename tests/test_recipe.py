@@ -59,9 +59,9 @@ CHANGES = {
     "dropout": ([0, 0.3], [{}, COSINE | SCORE, FROZEN | COSINE | PAL, FROZEN | COSINE | SCORE | PAL]),
     "clip": ([0.01, None], [{}]),
     "smart.lambda": ([1, 3], [{"precision": "auto"}, FROZEN | {"smart.epsilon": 0.05}]),
-    "smart.epsilon": ([3e-4, 1e-3, 1e-2], [SMART | {"precision": "auto"}, {}]),
+    "smart.epsilon": ([3e-4, 2e-3, 1e-2], [SMART | {"precision": "auto"}, {}]),
     "smart.steps": ([2], [SMART, {}]),
-    "smart.eta": ([1e-3], [SMART, {}]),
+    "smart.eta": ([2e-3], [SMART, {}]),
     "bregman.ratio": ([0.1, 1], [{"precision": "auto"}, FROZEN]),
     "bregman.form": (["euclidean", "kl"], [BREGMAN, {}]),
     "bregman.beta": ([0.5], [BREGMAN, BREGMAN | {"bregman.form": "euclidean"}, {}]),
@@ -191,7 +191,7 @@ def test_defaults_are_spelt_out_once_and_for_all(bert):
 
 def test_effective_keys_leave_out_the_idle_ones(bert):
     values = effective(make_spec(bert, SMART | TOPIC).recipe, tasks_and_examples()[0])
-    assert values["smart.epsilon"] == 3e-3
+    assert values["smart.epsilon"] == 1e-3
     assert not {"pairs", "sampling", "bregman.beta", "task_weights.topic"} & set(values)
 
 
