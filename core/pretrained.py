@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class Architecture(Section):
 class Pretrained:
     weights: Path
     architecture: Architecture
-    tokenizer_json: str
+    tokenizer_json: str = field(repr=False)
     # RoBERTa's position table starts with rows for padding, which no real token uses.
     first_position: int
 

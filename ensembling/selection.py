@@ -8,13 +8,15 @@ import numpy as np
 
 from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.folder import StudyFolder
+from tunesemble.core.metrics import METRICS
 from tunesemble.core.predictions import read_predictions
 from tunesemble.core.records import Checkpoint, kept_checkpoints
 from tunesemble.core.study import Ensembling
 from tunesemble.ensembling.calibration import in_label_units
-from tunesemble.ensembling.combiners import COMBINERS
+from tunesemble.ensembling.combiners import COMBINERS, DEFAULT
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, fit_tasks
+from tunesemble.ensembling.sample import Sample
 
 SELECTION = "ensemble.json"
 
@@ -40,17 +42,7 @@ def choose(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
     refuse_empty(folder)
     made = len(folder.checkpoints())
     kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(folder.trials())}
-    problems = {}
-    for name, task in folder.tasks.items():
-        if candidates := [checkpoint for checkpoint in kept.values() if name in checkpoint.scores]:
-            dev = folder.examples(name, "dev")
-            predictions = np.stack(
-                [read_predictions(folder, checkpoint, name, dev["key"]) for checkpoint in candidates]
-            )
-            names = [checkpoint.name for checkpoint in candidates]
-            problems[name] = Problem(
-                names, predictions, dev["label"].to_numpy(), task.metric, dev["group"].to_numpy()
-            )
+    problems = _problems(folder, list(kept.values()))
     ensembles = fit_tasks(problems, seed=folder.study.split.seed % 2**32, **settings.model_dump())
     tasks = {
         name: _describe(
@@ -76,6 +68,21 @@ def choose(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
         "checkpoints": made,
         "tasks": tasks,
     }
+
+
+def _problems(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, Problem]:
+    problems = {}
+    for name, task in folder.tasks.items():
+        if candidates := [checkpoint for checkpoint in kept if name in checkpoint.scores]:
+            dev = folder.examples(name, "dev")
+            predictions = np.stack(
+                [read_predictions(folder, checkpoint, name, dev["key"]) for checkpoint in candidates]
+            )
+            names = [checkpoint.name for checkpoint in candidates]
+            problems[name] = Problem(
+                names, predictions, dev["label"].to_numpy(), task.metric, dev["group"].to_numpy()
+            )
+    return problems
 
 
 def digest_of(content: Any) -> str:
@@ -114,11 +121,18 @@ def members_of(selection: dict[str, Any]) -> list[str]:
 
 
 def needed_checkpoints(folder: StudyFolder) -> set[str]:
-    """Those of the frozen ensemble, and those that an ensemble chosen now would use."""
-    selections = [choose(folder, folder.study.ensemble.model_copy(update={"max_total": None}))]
+    """Those of the frozen ensemble, and those that greedy selection would use now.
+
+    The whole contest would cost the driver more than all else that it does for a trial.
+    """
+    needed = set()
+    for problem in _problems(folder, kept_checkpoints(folder.trials())).values():
+        predictions, labels = np.asarray(problem.predictions), np.asarray(problem.labels)
+        sample = Sample(predictions, labels, METRICS[problem.metric], np.arange(len(labels)))
+        blend = COMBINERS[DEFAULT].fit(sample, folder.study.ensemble.max_members)
+        needed |= {problem.names[member] for member in blend.members}
     if folder.storage.exists(SELECTION):
-        selections.append(folder.storage.read_json(SELECTION))
-    singles = {
-        task["contest"]["best_single"]["name"] for each in selections for task in each["tasks"].values()
-    }
-    return singles.union(*map(members_of, selections))
+        frozen = folder.storage.read_json(SELECTION)
+        needed.update(members_of(frozen))
+        needed.update(task["contest"]["best_single"]["name"] for task in frozen["tasks"].values())
+    return needed
