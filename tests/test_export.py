@@ -254,7 +254,9 @@ def test_distilling_needs_no_holdout_text_and_follows_the_teacher(finished_copy)
     student, teacher = (
         tunesemble.predict(finished_copy / name, FRESH["topic"], "topic") for name in ("distilled", "export")
     )
-    assert (student["prediction"] == teacher["prediction"]).mean() > 0.85
+    # Not the classes: a teacher this small can be close to a tie on every row.
+    student, teacher = (table.filter(like="probability_").to_numpy() for table in (student, teacher))
+    assert np.square(student - teacher).mean() < 0.5 * teacher.var(axis=0).mean()
 
 
 def test_rows_of_one_group_get_a_score_whose_unbounded_gain_is_null(finished):

@@ -42,7 +42,7 @@ def enforce(folder):
 def test_weights_fit_the_budget_and_all_else_stays(study, out):
     budget, others = size(out) * 6 // 10, {*out.glob("trials/*/*.json"), *out.glob("trials/*/*.parquet")}
     folder = open_folder(study, out, search__disk=budget)
-    members = members_of(tunesemble.ensemble(out))
+    members = members_of(tunesemble.ensemble(out, combiner="greedy"))
     (out / "ensemble.json").unlink()
     enforce(folder)
     assert 0.7 * budget < size(out) <= budget
