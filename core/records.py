@@ -98,6 +98,10 @@ class Trial:
     # The steps of the checkpoints that still have their weights.
     kept: set[int] = field(default_factory=set)
     progress: float = 0.0
+    # The pruner, the sampler and the progress line ask every trial for these at every checkpoint.
+    _bests: dict[tuple, Checkpoint | None] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def number(self) -> int:
@@ -113,8 +117,13 @@ class Trial:
 
     def best(self, task: Task, until: float = 1.0) -> Checkpoint | None:
         """The trial's best checkpoint for a task, up to the given share of its steps."""
-        scored = [c for c in self.checkpoints if task.name in c.scores and (c.rung or c.progress) <= until]
-        return max(scored, key=lambda checkpoint: merit(checkpoint, task), default=None)
+        key = task.name, task.metric, until, len(self.checkpoints)  # Checkpoints are only ever added.
+        if key not in self._bests:
+            scored = [
+                c for c in self.checkpoints if task.name in c.scores and (c.rung or c.progress) <= until
+            ]
+            self._bests[key] = max(scored, key=lambda checkpoint: merit(checkpoint, task), default=None)
+        return self._bests[key]
 
 
 def merit(checkpoint: Checkpoint, task: Task) -> float:
