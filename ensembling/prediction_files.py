@@ -1,10 +1,13 @@
 """The files that predictions are written to."""
 
+import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
 from tunesemble.core.errors import InputError, nearest
 
@@ -17,8 +20,12 @@ COURSE_HEADERS = {
 
 
 def write_csv(tables: Iterable[pd.DataFrame], file: TextIO) -> None:
+    """With many classes, pandas would take longer to write the numbers than the model to find them."""
     for number, table in enumerate(tables):
-        table.to_csv(file, header=number == 0, index=False, lineterminator="\n")
+        text = io.BytesIO()
+        options = pyarrow.csv.WriteOptions(include_header=number == 0)
+        pyarrow.csv.write_csv(pa.Table.from_pandas(table, preserve_index=False), text, options)
+        file.write(str(text.getbuffer(), "utf-8"))
 
 
 def write_submission(tables: Iterable[pd.DataFrame], file: TextIO, course_task: str) -> None:
