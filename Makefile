@@ -4,8 +4,10 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The editable install links each file, so it is redone when a folder gains or loses one.
 PACKAGE_FOLDERS := app app/sample core ensembling reports search
+STUDY := examples/cs224n.yaml
+MINILM := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: install demo test lint format
+.PHONY: install demo test bench lint format
 
 install: $(VENV)/linked
 
@@ -14,6 +16,19 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# Needs the course's files in examples/data, and about an hour of a quiet machine.
+bench: install build/peer/bin/python
+	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 90
+	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder google-bert/bert-base-uncased --steps 18 --rows 300
+	$(BIN)/python benchmarks/time_to_score.py $(STUDY) --autogluon build/peer/bin/python
+	$(BIN)/python benchmarks/commands.py $(STUDY)
+
+# AutoGluon needs an older pandas, so it has an environment of its own.
+build/peer/bin/python:
+	$(PYTHON) -m venv build/peer
+	build/peer/bin/pip install --quiet autogluon.core==1.6.3
+	build/peer/bin/pip install --quiet --no-deps --editable .
 
 lint: install
 	$(BIN)/ruff check .

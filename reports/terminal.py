@@ -42,6 +42,7 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
+    value = round(value, 12) + 0.0  # Equal models differ by rounding alone.
     return f"{value:{sign}.3f}" if 5e-4 <= abs(value) < 1e5 or value == 0 else f"{value:{sign}.2g}"
 
 
