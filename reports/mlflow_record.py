@@ -36,6 +36,8 @@ class _Run:
     deleted: bool
     # By name; None until they are needed.
     models: dict[str, LoggedModel] | None = None
+    # Known to show as running, which spares a write at each checkpoint.
+    running: bool = False
 
 
 @dataclass
@@ -125,7 +127,7 @@ class MlflowRecord:
         tags = tags | {view.STUDY_TAG: self.folder.manifest["id"], RUN_TAG: role}
         start = _milliseconds(created) if created else None
         run = self._remember(self.client.create_run(self.experiment, start, tags, name))
-        run.models = {}
+        run.models, run.running = {}, True
         return run
 
     def sync(self, active: bool) -> Iterator[None]:
@@ -220,10 +222,12 @@ class MlflowRecord:
         self, run: _Run, mark: str, status: str, ended: float, tags: dict[str, str], params: dict[str, Any]
     ) -> None:
         """The mark is written last."""
-        if status == "RUNNING":
-            self.client.update_run(run.id, status=status)
-        else:
+        if status != "RUNNING":
+            run.running = False
             self.client.set_terminated(run.id, status, _milliseconds(ended))
+        elif not run.running:
+            self.client.update_run(run.id, status=status)
+            run.running = True
         if params:
             values = [Param(view.param_key(key, self.tasks), _text(value)) for key, value in params.items()]
             self.client.log_batch(run.id, params=values)

@@ -3,6 +3,7 @@
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from heapq import nlargest
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +18,8 @@ from tunesemble.search.space import Space, Values
 
 # TPE's own default, 10, would leave a small search, whose turns each see part of it, wholly random.
 RANDOM_TRIALS = 4
+# Optuna copies each trial that it hears of. TPE calls at most 25 good, and weighs old bad ones little.
+BEST_TRIALS, LATEST_TRIALS = 25, 150
 STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
@@ -111,11 +114,17 @@ class Sampler:
                     group=True,
                     constant_liar=True,
                 )
-            study.add_trials(self.history(trials, turn))
+            study.add_trials(_best_and_latest(self.history(trials, turn)))
         for _ in range(tries):
             asked = study.ask()
             yield self.space.draw(lambda key, _: _suggest(asked, key, dimensions[key]))  # noqa: B023
             study.sampler = at_random
+
+
+def _best_and_latest(history: list[FrozenTrial]) -> list[FrozenTrial]:
+    older = history[:-LATEST_TRIALS]
+    best = nlargest(BEST_TRIALS, (t for t in older if t.value is not None), key=lambda t: t.value or 0.0)
+    return best + history[-LATEST_TRIALS:]
 
 
 def _encode(dimension: Dimension, value: Any) -> Any:

@@ -258,3 +258,15 @@ def test_about_half_of_the_trials_pass_however_many_tasks_there_are(space_of, ta
     assert fmean(reason_to_prune(trial, trials) is None for trial in trials[50:]) == pytest.approx(
         0.5, abs=0.15
     )
+
+
+def test_a_long_history_keeps_its_best_and_its_latest():
+    import optuna
+
+    from tunesemble.search.sampler import _best_and_latest
+
+    values = [7 * number % 400 for number in range(400)]
+    history = [optuna.trial.create_trial(value=value) for value in values]
+    heard = [trial.value for trial in _best_and_latest(history)]
+    assert heard == sorted(values[:250], reverse=True)[:25] + values[250:]
+    assert _best_and_latest(history[:150]) == history[:150]
