@@ -3,8 +3,8 @@
     python benchmarks/throughput.py examples/cs224n.yaml --encoder NAME --steps 40
 
 Each contender has a process of its own and trains the same recipe on the best device. After a warm-up
-the steps are timed in three equal stretches. Prediction is from raw text, on dev. With `--steps 0` every
-contender trains the whole recipe, and its dev scores are reported too.
+they take turns, so that a change in the machine's speed falls on all alike. Prediction is from raw text, on
+dev. With `--steps 0` every contender trains the whole recipe, and its dev scores are reported too.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from tunesemble.core.metrics import METRICS
 from tunesemble.core.records import ModelSpec
 from tunesemble.core.study_file import load_study
 
-STRETCHES = 3
+TURNS = 6
 PEERS = {
     "peer": {},
     "peer_eager_attention": {"attention": "eager"},
@@ -102,41 +103,78 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def rates(work: Callable[[], int]) -> dict[str, float]:
-    counts, seconds = [], []
-    for _ in range(STRETCHES):
-        started = now()
-        counts.append(work())
-        seconds.append(now() - started)
-    each = np.divide(counts, seconds)
-    return {"mean": sum(counts) / sum(seconds), "low": each.min(), "high": each.max()}
+class Runner:
+    """One contender, in its own process."""
 
+    current: "Runner"
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    study, _ = load_study(options.study, [*options.set, f"recipe.encoder={options.encoder}"])
-    dataset = prepare(study.tasks, study.split)
-    spec = ModelSpec.of(study.fixed, {task: data.task for task, data in dataset.tasks.items()})
-    planned, step, predictor = ours(spec, dataset) if name == "ours" else stock(spec, dataset, name)
-    stretch = (options.steps or planned) // STRETCHES
-    if name == "default_transformers" and options.steps:
-        stretch = max(1, stretch // 3)  # No ratio is claimed against it, and it is slow.
-    for _ in range(max(2, stretch // 2) if options.steps else planned % STRETCHES):
-        step()
-    result: dict[str, Any] = {"train": rates(lambda: sum(step() for _ in range(stretch)))}
-    predict, devs = predictor(), [dataset.tasks[task.name].dev for task in spec.tasks]
-    samples = [dev[: options.rows] for dev in devs]
-    for place, sample in enumerate(samples):
-        predict(place, sample[:64])
-    result["predict"] = rates(
-        lambda: sum(len(predict(place, sample)) for place, sample in enumerate(samples))
-    )
-    result["peak_bytes"] = peak_bytes()
-    if not options.steps:
-        result["dev"] = {
-            task.name: METRICS[task.metric].score(predict(place, dev), dev["label"].to_numpy())
-            for place, (task, dev) in enumerate(zip(spec.tasks, devs, strict=True))
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        study, _ = load_study(options.study, [*options.set, f"recipe.encoder={options.encoder}"])
+        dataset = prepare(study.tasks, study.split)
+        self.spec = spec = ModelSpec.of(
+            study.fixed, {task: data.task for task, data in dataset.tasks.items()}
+        )
+        planned, self.step, self.predictor = (
+            ours(spec, dataset) if name == "ours" else stock(spec, dataset, name)
+        )
+        self.devs, self.rows = [dataset.tasks[task.name].dev for task in spec.tasks], options.rows
+        self.stretch = (options.steps or planned) // TURNS
+        for _ in range(max(2, self.stretch) if options.steps else planned % TURNS):
+            self.step()
+        Runner.current = self
+
+    def train(self) -> int:
+        return sum(self.step() for _ in range(self.stretch))
+
+    def serve(self) -> int:
+        self.predict_rows = self.predictor()
+        return self.predict()
+
+    def predict(self) -> int:
+        return sum(len(self.predict_rows(place, dev[: self.rows])) for place, dev in enumerate(self.devs))
+
+    def dev_scores(self) -> dict[str, float]:
+        return {
+            task.name: METRICS[task.metric].score(self.predict_rows(place, dev), dev["label"].to_numpy())
+            for place, (task, dev) in enumerate(zip(self.spec.tasks, self.devs, strict=True))
         }
-    return result
+
+
+def timed(work: str) -> tuple[Any, float]:
+    started = now()
+    return getattr(Runner.current, work)(), now() - started
+
+
+def rates(pools: dict[str, ProcessPoolExecutor], work: str, turns: int) -> dict[str, dict[str, float]]:
+    taken = [{name: pool.submit(timed, work).result() for name, pool in pools.items()} for _ in range(turns)]
+    results = {}
+    for name in pools:
+        counts, seconds = np.array([turn[name] for turn in taken]).T
+        each = counts / seconds
+        results[name] = {"mean": counts.sum() / seconds.sum(), "low": each.min(), "high": each.max()}
+    return results
+
+
+def measure(options: argparse.Namespace) -> dict[str, Any]:
+    with ExitStack() as stack:
+        pools = {
+            name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), Runner, (name, options)))
+            for name in ("ours", *options.peers)
+        }
+        for pool in pools.values():
+            pool.submit(now).result()  # Each warms up alone.
+        train = rates(pools, "train", TURNS)
+        rates(pools, "serve", 1)
+        predict = rates(pools, "predict", TURNS // 2)
+        return {
+            name: {
+                "train": train[name],
+                "predict": predict[name],
+                "peak_bytes": pool.submit(peak_bytes).result(),
+                **({} if options.steps else {"dev": pool.submit(timed, "dev_scores").result()[0]}),
+            }
+            for name, pool in pools.items()
+        }
 
 
 def main() -> None:
@@ -163,13 +201,9 @@ def main() -> None:
         "steps": options.steps,
         "set": options.set,
     }
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in ("ours", *options.peers):
-            run[name] = json.loads(
-                json.dumps(pool.submit(measure, name, options).result()),
-                parse_float=lambda text: round(float(text), 4),
-            )
-            print(name, run[name], flush=True)
+    run |= json.loads(json.dumps(measure(options)), parse_float=lambda text: round(float(text), 4))
+    for name in ("ours", *options.peers):
+        print(name, run[name])
     if tuned := [run[name] for name in options.peers if name != "default_transformers"]:
         run["ratio_to_best_peer"] = {
             work: round(run["ours"][work]["mean"] / max(peer[work]["mean"] for peer in tuned), 2)
