@@ -28,8 +28,16 @@ class Dense(nn.Module):
         super().__init__()
         self.weight, self.bias = empty(outputs, inputs), empty(outputs)
 
-    def forward(self, values: Tensor) -> Tensor:
-        return F.linear(values, self.weight, self.bias)
+    def forward(self, values: Tensor, gelu: bool = False) -> Tensor:
+        if self.weight.is_mkldnn:
+            activation = ("gelu", [], "none") if gelu else ("none", [], "")  # The last "none" is exact GELU.
+            return torch.ops.mkldnn._linear_pointwise(values, self.weight, self.bias, *activation)
+        output = F.linear(values, self.weight, self.bias)
+        return F.gelu(output) if gelu else output
+
+    def prepack(self, rows: int) -> None:
+        """For prediction on a CPU: lays the weight out once as oneDNN otherwise does at every product."""
+        self.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(self.weight, rows), False)
 
 
 class Norm(nn.Module):
@@ -66,7 +74,7 @@ class Layer(nn.Module):
         else:
             context = attend(qkv(hidden), packed, self.heads, dropout, site)
         attended = self.attention_norm(dropout.add(narrow(hidden), self.attention_out(context), site + 1))
-        output = dropout.add(attended, self.contract(F.gelu(self.expand(attended))), site + 2)
+        output = dropout.add(attended, self.contract(self.expand(attended, gelu=True)), site + 2)
         if branch is not None:
             output = output + narrow(branch(self.number, hidden))
         return self.output_norm(output)
@@ -85,6 +93,12 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(Layer(architecture, number) for number in range(architecture.layers))
         if with_pooler:
             self.pooler = Dense(width, width)
+
+    def prepack(self, rows: int) -> None:
+        last = self.layers[-1].qkv  # `attend_from_first` reads this weight itself.
+        for module in self.layers.modules():
+            if isinstance(module, Dense) and module is not last:
+                module.prepack(rows)
 
     def embed(self, packed: Packed) -> Tensor:
         """[tokens, width] in float32, so that a small perturbation survives until the first norm."""

@@ -20,7 +20,11 @@ ACCELERATOR_BATCH_TOKENS = 32768
 def load_model(spec: ModelSpec, weights: Mapping[str, Tensor], device: torch.device) -> Model:
     """A half-precision recipe is served in whatever suits this device, wherever it was trained."""
     precision = "float32" if spec.recipe.precision == "float32" else "auto"
-    return Model(spec).adopt(weights, device, compute_dtype(precision, device))
+    dtype = compute_dtype(precision, device)
+    model = Model(spec).adopt(weights, device, dtype)
+    if device.type == "cpu" and dtype == torch.bfloat16 and torch.backends.mkldnn.is_available():
+        model.encoder.prepack(CPU_BATCH_TOKENS)
+    return model
 
 
 @torch.no_grad()
