@@ -16,6 +16,7 @@ Scorer = Callable[[np.ndarray], float]  # row weights [rows] -> the score
 
 # Log loss clips here, whatever the precision, so that one confident mistake costs 16 and not infinity.
 SMALLEST_PROBABILITY = 1e-7
+SCALE_BLIND = ("pearson", "spearman")
 
 
 @dataclass(frozen=True)

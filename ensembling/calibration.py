@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tunesemble.core.metrics import SCALE_BLIND
 from tunesemble.ensembling.ensemble import Ensemble
-
-SCALE_BLIND = ("pearson", "spearman")
 
 
 def in_label_units(ensemble: Ensemble, predictions: ArrayLike, labels: ArrayLike) -> Ensemble:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval
-from tunesemble.core.metrics import class_report
+from tunesemble.core.metrics import SCALE_BLIND, class_report
 from tunesemble.ensembling.blend import Blend
 from tunesemble.ensembling.combiners import COMBINERS, fit_among
 from tunesemble.ensembling.ensemble import Ensemble
@@ -99,7 +99,10 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
     held_out = {fold: dev.folds == fold for fold in blends if fold != ALL_ROWS}
     combined = np.empty(sample.predictions.shape[1:])
     for fold, rows in held_out.items():
-        combined[rows] = blends[fold].combine(sample.predictions[np.ix_(blends[fold].members, rows)])
+        if metric.name in SCALE_BLIND:
+            combined[rows] = _standardised(blends[fold].apply(sample.predictions))[rows]
+        else:
+            combined[rows] = blends[fold].combine(sample.predictions[np.ix_(blends[fold].members, rows)])
 
     threshold, scorable = None, combined
     if needs_threshold(sample):
@@ -111,6 +114,11 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
     final = blends[ALL_ROWS]
     in_sample = metric.score(recentre(final.apply(sample.predictions), threshold), sample.labels)
     return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), scorable)
+
+
+def _standardised(scores: np.ndarray) -> np.ndarray:
+    """A correlation lets each fold's blend have a scale of its own, which would spoil the pooled score."""
+    return (scores - scores.mean()) / scores.std() if np.ptp(scores) else np.zeros_like(scores)
 
 
 def _row(entry: Entry) -> dict[str, Any]:

@@ -312,3 +312,17 @@ def test_the_shared_pool_is_chosen_without_the_rows_that_it_predicts():
     assert len(set(chosen)) > 1
     scores = [each.contest["dev"]["score"] for each in fit_tasks(problems, max_total=1, folds=10).values()]
     assert scores == pytest.approx(np.sqrt(errors[:, chosen, rows].mean(1)))
+
+
+@pytest.mark.parametrize("metric", ["pearson", "spearman"])
+def test_a_members_offset_changes_no_out_of_fold_correlation(metric):
+    random = np.random.default_rng(0)
+    labels = random.normal(size=300)
+    predictions = labels + random.normal(size=(12, 300))
+    plain, shifted = (
+        fit(predictions + offsets, labels, metric, max_members=3).contest
+        for offsets in (0, 5 * np.arange(12)[:, None])
+    )
+    scores = [[row["out_of_fold"] for row in contest["table"]] for contest in (plain, shifted)]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-3)
+    assert shifted["dev"]["score"] == pytest.approx(plain["dev"]["score"], abs=1e-3)

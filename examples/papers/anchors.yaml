@@ -22,4 +22,4 @@ search:
   checkpoints: 2
   recipes:
     - {tasks: [sst], epochs: 2}
-    - {tasks: [sts], pairs: cosine, loss_scaling: labels_unit, epochs: 1}
+    - {tasks: [sts], pairs: cosine, loss_scaling: labels_unit, epochs: 2}
