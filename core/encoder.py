@@ -30,8 +30,10 @@ class Dense(nn.Module):
 
     def forward(self, values: Tensor, gelu: bool = False) -> Tensor:
         if self.weight.is_mkldnn:
-            activation = ("gelu", [], "none") if gelu else ("none", [], "")  # The last "none" is exact GELU.
-            return torch.ops.mkldnn._linear_pointwise(values, self.weight, self.bias, *activation)
+            fused, approximation = ("gelu", "none") if gelu else ("none", "")
+            return torch.ops.mkldnn._linear_pointwise(
+                values, self.weight, self.bias, fused, [], approximation
+            )
         output = F.linear(values, self.weight, self.bias)
         return F.gelu(output) if gelu else output
 
