@@ -19,10 +19,11 @@ test: install
 
 # Needs the course's files in examples/data, and about an hour of a quiet machine.
 bench: install build/peer/bin/python
-	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 90
-	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder google-bert/bert-base-uncased --steps 18 --rows 300
-	$(BIN)/python benchmarks/time_to_score.py $(STUDY) --autogluon build/peer/bin/python
-	$(BIN)/python benchmarks/commands.py $(STUDY)
+	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 0 --rows 200 \
+		--set recipe.epochs=1 --set recipe.max_rows=960 --set split.dev=600
+	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder google-bert/bert-base-uncased --steps 18 --rows 80
+	$(BIN)/python benchmarks/time_to_score.py $(STUDY) --seconds 180 --autogluon build/peer/bin/python
+	$(BIN)/python benchmarks/commands.py $(STUDY) --time 3m
 
 # AutoGluon needs an older pandas, so it has an environment of its own.
 build/peer/bin/python:
