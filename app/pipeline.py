@@ -43,7 +43,7 @@ class Plan:
 
     @cached_property
     def space(self) -> Space:
-        return Space(self.study, self.tasks)
+        return Space.of_dataset(self.study, self.dataset)
 
     @contextmanager
     def opened(self, encoders: list[Pretrained], searching: bool) -> Iterator[tuple[StudyFolder, Lease]]:

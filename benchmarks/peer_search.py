@@ -82,7 +82,7 @@ def main() -> None:
     options = parser.parse_args()
     study, _ = load_study(options.study, options.set)
     dataset = prepare(study.tasks, study.split)
-    space = Space(study, {name: each.task for name, each in dataset.tasks.items()})
+    space = Space.of_dataset(study, dataset)
     tokenizer = peer.AutoTokenizer.from_pretrained(study.fixed.encoder)
     data = {
         (name, pairs): {

@@ -43,6 +43,7 @@ class Recording:
     def __init__(self, location: str) -> None:
         self.folder = folder = StudyFolder(location)
         self.trials = [trial for trial in folder.trials() if trial.state == "complete"]
+        self.train_rows = Space.of_folder(folder).train_rows
         dev = {name: folder.examples(name, "dev") for name in folder.tasks}
         self.labels = {name: rows["label"].to_numpy() for name, rows in dev.items()}
         self.predictions = {
@@ -82,7 +83,7 @@ def replay(recording: Recording, variant: str, seed: int, seconds: float, seen: 
     search = study.search.model_copy(
         update={"sampler": sampler, "seed": 1000 * seed, "trials": None, "time": 1}
     )
-    space = Space(study.model_copy(update={"search": search}), recording.folder.tasks)
+    space = Space(study.model_copy(update={"search": search}), recording.folder.tasks, recording.train_rows)
     proposer, unused, trials, clock = Proposer(space), list(recording.trials), [], 0.0
     if not takes_turns:
         proposer.sampler.turns = [None]

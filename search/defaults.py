@@ -1,5 +1,6 @@
 """The default space and the first recipes. docs/papers.md has the measurements behind them."""
 
+import math
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
@@ -14,6 +15,8 @@ from tunesemble.core.task import Task
 BREGMAN_RATIOS = {"outputs": [0.0, 0.1, 1.0], "euclidean": [0.0, 0.01, 0.1, 1.0], "kl": [0.0, 1e3, 1e4, 1e5]}
 # Each task alone does as well or better, and together they cost one trial. More would use up a small budget.
 MOST_FIRST_EXPERTS = 4
+# Where every task gets this many steps in the fewest epochs, a search starts there and has results sooner.
+EPOCHS, AMPLE_STEPS = [3, 2, 4], 300
 
 
 def default_space(fixed: Recipe, tasks: Mapping[str, Task]) -> dict[str, Dimension]:
@@ -23,6 +26,7 @@ def default_space(fixed: Recipe, tasks: Mapping[str, Task]) -> dict[str, Dimensi
         **({"tasks": Choices(_task_choices(list(tasks)))} if len(tasks) > 1 else {}),
         **({"class_weights": Choices(["none", "balanced"])} if _rare_classes_count(tasks) else {}),
         "learning_rate": Range(low=rate / 2.5, high=rate * 2.5, log=True),
+        "epochs": Choices(EPOCHS),
         "pairs": Choices(["cross", "cosine"]),
         "loss_scaling": Choices(["labels_unit", "stretch", "labels_signed", "none"]),
         **{f"task_weights.{name}": Choices([1.0, 0.5, 2.0]) for name in tasks},
@@ -43,11 +47,13 @@ def _task_choices(names: list[str]) -> list[list[str]]:
     return [list(subset) for size in sizes for subset in combinations(names, size)]
 
 
-def first_recipes(fixed: Recipe, tasks: Mapping[str, Task]) -> list[dict[str, Any]]:
+def first_recipes(fixed: Recipe, tasks: Mapping[str, Task], rows: Mapping[str, int]) -> list[dict[str, Any]]:
     """Wishes: each is moved to the nearest point of the space. The first is the plain default."""
-    wishes: list[dict[str, Any]] = [{}]
+    fewest_rows = min(*rows.values(), fixed.max_rows or math.inf)
+    is_ample = min(EPOCHS) * fewest_rows / fixed.batch_size >= AMPLE_STEPS
+    wishes: list[dict[str, Any]] = [{"epochs": min(EPOCHS)} if is_ample else {}]
     if _rare_classes_count(tasks):
-        wishes.append({"class_weights": "balanced"})
+        wishes.append(wishes[0] | {"class_weights": "balanced"})
     if 1 < len(tasks) <= MOST_FIRST_EXPERTS:
         wishes += [wishes[-1] | {"tasks": [name]} for name in tasks]
     return wishes

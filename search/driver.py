@@ -53,7 +53,7 @@ def _start_local_ray(scratch: Path) -> Node:
 
 def drive(location: str, budget_end: float, scratch: Path) -> None:
     folder = StudyFolder(location)
-    space, tell = Space(folder.study, folder.tasks), partial(_tell, scratch)
+    space, tell = Space.of_folder(folder), partial(_tell, scratch)
     if address := cluster_address():
         join_cluster(address, folder, space, scratch)
         placement = place_on_cluster(folder, space, tell)
@@ -64,6 +64,8 @@ def drive(location: str, budget_end: float, scratch: Path) -> None:
     else:
         nodes = [_start_local_ray(scratch)]
         placement = place(folder.study.resources, nodes, space.specimens, space.planned_trials())
+        # Tune would otherwise start one worker after another, at some seconds each.
+        os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(placement.slots)
     run_tune(folder, space, placement, bool(address), budget_end, str(scratch))
 
 

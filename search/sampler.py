@@ -49,7 +49,7 @@ class Sampler:
         self.tasks = [name for name in space.tasks if any(name in subset for subset in self.subsets)]
         has_mean = len(self.tasks) > 1 and any(len(subset) == len(self.tasks) for subset in self.subsets)
         self.turns: list[str | None] = [*([None] if has_mean else []), *self.tasks]
-        self._effective: dict[int, Values] = {}
+        self._searched: dict[int, Values] = {}
 
     def _aims(self, turn: str | None) -> list[str]:
         return self.tasks if turn is None else [turn]
@@ -69,28 +69,38 @@ class Sampler:
         merits = {name: self._merits(trials, name) for name in aims}
         if turn is None:
             merits = {name: _ranks(by_trial) for name, by_trial in merits.items()}
-        history = []
-        for trial in trials:
-            if trial.number not in self._effective:
-                self._effective[trial.number] = effective(trial.spec.recipe, self.space.tasks)
-            values = {key: value for key, value in self._effective[trial.number].items() if key in dimensions}
-            if set(aims) - set(trial.spec.recipe.tasks or ()) or any(
-                values[key] not in dimensions[key] for key in values
-            ):
-                continue
-            score = fmean(merits[name][trial.number] for name in aims) if trial.checkpoints else None
-            history.append(
-                create_trial(
-                    state=STATES[trial.state],
-                    params={key: _encode(dimensions[key], value) for key, value in values.items()},
-                    distributions={key: distributions[key] for key in values},
-                    value=score if trial.state == "complete" else None,
-                    intermediate_values={round(100 * trial.checkpoints[-1].progress): score}  # type: ignore[dict-item]
-                    if trial.state == "pruned"
-                    else None,
-                )
+
+        def score(trial: Trial) -> float:
+            return fmean(merits[name][trial.number] for name in aims)
+
+        fitting = [
+            trial
+            for trial in trials
+            if set(aims) <= set(trial.spec.recipe.tasks or ())
+            and all(value in dimensions[key] for key, value in self._values(trial).items())
+        ]
+        older = (trial for trial in fitting[:-LATEST_TRIALS] if trial.state == "complete")
+        return [
+            create_trial(
+                state=STATES[trial.state],
+                params={key: _encode(dimensions[key], value) for key, value in self._values(trial).items()},
+                distributions={key: distributions[key] for key in self._values(trial)},
+                value=score(trial) if trial.state == "complete" else None,
+                intermediate_values={round(100 * trial.checkpoints[-1].progress): score(trial)}
+                if trial.state == "pruned"
+                else None,
             )
-        return history
+            for trial in nlargest(BEST_TRIALS, older, key=score) + fitting[-LATEST_TRIALS:]
+        ]
+
+    def _values(self, trial: Trial) -> Values:
+        """Of the searched keys that had an effect."""
+        if trial.number not in self._searched:
+            values = effective(trial.spec.recipe, self.space.tasks)
+            self._searched[trial.number] = {
+                key: values[key] for key in values if key in self.space.dimensions
+            }
+        return self._searched[trial.number]
 
     def _merits(self, trials: list[Trial], name: str) -> dict[int, float]:
         task = self.space.tasks[name]
@@ -114,17 +124,11 @@ class Sampler:
                     group=True,
                     constant_liar=True,
                 )
-            study.add_trials(_best_and_latest(self.history(trials, turn)))
+            study.add_trials(self.history(trials, turn))
         for _ in range(tries):
             asked = study.ask()
             yield self.space.draw(lambda key, _: _suggest(asked, key, dimensions[key]))  # noqa: B023
             study.sampler = at_random
-
-
-def _best_and_latest(history: list[FrozenTrial]) -> list[FrozenTrial]:
-    older = history[:-LATEST_TRIALS]
-    best = nlargest(BEST_TRIALS, (t for t in older if t.value is not None), key=lambda t: t.value or 0.0)
-    return best + history[-LATEST_TRIALS:]
 
 
 def _encode(dimension: Dimension, value: Any) -> Any:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from tunesemble.core.dataset import Dataset
 from tunesemble.core.dimensions import Choices, Dimension
 from tunesemble.core.errors import InputError
+from tunesemble.core.folder import StudyFolder
 from tunesemble.core.pretrained import Pretrained, find_pretrained
 from tunesemble.core.recipe import Recipe, flatten
 from tunesemble.core.recipe_rules import dependency_order, refuse_unknown_tasks, unmet_need, with_defaults
@@ -24,8 +26,8 @@ PROBES = 400
 class Space:
     """Building one checks it: every encoder is found, and every key can have an effect."""
 
-    def __init__(self, study: Study, tasks: Mapping[str, Task]) -> None:
-        self.study, self.tasks, self.fixed = study, tasks, study.fixed
+    def __init__(self, study: Study, tasks: Mapping[str, Task], train_rows: Mapping[str, int]) -> None:
+        self.study, self.tasks, self.train_rows, self.fixed = study, tasks, train_rows, study.fixed
         given = study.dimensions
         if given is None:
             given = {key: d for key, d in default_space(self.fixed, tasks).items() if key not in study.recipe}
@@ -36,6 +38,16 @@ class Space:
             self._probe()
         if study.search.sampler == "grid":
             self._check_grid()
+
+    @classmethod
+    def of_folder(cls, folder: StudyFolder) -> "Space":
+        rows = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
+        return cls(folder.study, folder.tasks, rows)
+
+    @classmethod
+    def of_dataset(cls, study: Study, dataset: Dataset) -> "Space":
+        tasks = {name: data.task for name, data in dataset.tasks.items()}
+        return cls(study, tasks, {name: len(data.train) for name, data in dataset.tasks.items()})
 
     def _tidy(self, key: str, dimension: Dimension) -> Dimension:
         """Puts choices in the form that a recorded recipe has, and refuses names that mean nothing."""
@@ -106,7 +118,7 @@ class Space:
             else self.fixed.encoder
         )
         defaults = with_defaults(self.fixed, self.tasks, find_pretrained(encoder).architecture).flat()
-        for wish in first_recipes(self.fixed, self.tasks):
+        for wish in first_recipes(self.fixed, self.tasks, self.train_rows):
             wanted = defaults | wish
             values = self.draw(lambda key, dimension: dimension.nearest(wanted.get(key)))  # noqa: B023
             if self.is_sensible(values):

@@ -30,7 +30,7 @@ def open_folder(study, out, **changes):
 
 
 def dispatcher_of(folder, slots=1, budget_end=math.inf):
-    return Dispatcher(folder, Space(folder.study, folder.tasks), Placement(1, 0.0, slots), slots, budget_end)
+    return Dispatcher(folder, Space.of_folder(folder), Placement(1, 0.0, slots), slots, budget_end)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ CLOCK = count()
 
 @pytest.fixture
 def space_of(encoder):
-    def build(tasks=TASKS, **changes):
+    def build(tasks=TASKS, rows=None, **changes):
         sources = {
             name: {"kind": task.kind, "text": task.text, "label": "y", "train": "t"}
             for name, task in tasks.items()
@@ -47,7 +47,7 @@ def space_of(encoder):
             {"tasks": sources, "recipe": {"encoder": encoder}},
             {k.replace("__", "."): v for k, v in changes.items()},
         )
-        return Space(study, tasks)
+        return Space(study, tasks, dict.fromkeys(tasks, 1000) | (rows or {}))
 
     return build
 
@@ -108,6 +108,21 @@ def test_the_first_recipes_are_the_default_then_each_task_alone(space_of):
     space = space_of()
     assert [values["tasks"] for _, values in space.listed()] == [list(TASKS), *([name] for name in TASKS)]
     assert "class_weights" not in space.dimensions
+
+
+@pytest.mark.parametrize(
+    ("fewest_rows", "changes", "epochs"),
+    [
+        (4800, {}, 2),
+        (4799, {}, 3),
+        (4800, {"recipe.max_rows": 1000}, 3),
+        (4800, {"recipe.batch_size": 64}, 3),
+        (4800, {"recipe.epochs": 5}, 5),
+    ],
+)
+def test_the_first_recipes_are_short_where_every_task_has_ample_rows(space_of, fewest_rows, changes, epochs):
+    space = space_of(rows={"topic": 10**5, "match": 10**5, "score": fewest_rows}, **changes)
+    assert [space.recipe(values).epochs for _, values in space.listed()] == [epochs] * 4
 
 
 def test_macro_f1_brings_balanced_classes_into_the_search(space_of):
@@ -260,13 +275,10 @@ def test_about_half_of_the_trials_pass_however_many_tasks_there_are(space_of, ta
     )
 
 
-def test_a_long_history_keeps_its_best_and_its_latest():
-    import optuna
-
-    from tunesemble.search.sampler import _best_and_latest
-
-    values = [7 * number % 400 for number in range(400)]
-    history = [optuna.trial.create_trial(value=value) for value in values]
-    heard = [trial.value for trial in _best_and_latest(history)]
+def test_a_long_history_keeps_its_best_and_its_latest(space_of):
+    space = space_of({"topic": TASKS["topic"]}, space={"dropout": [0.1]})
+    values, proposal = [7 * number % 400 for number in range(400)], proposal_of(space, 0)
+    trials = [ran(proposal.model_copy(update={"number": n}), [{"topic": v}]) for n, v in enumerate(values)]
+    heard = [trial.value for trial in Sampler(space).history(trials, "topic")]
     assert heard == sorted(values[:250], reverse=True)[:25] + values[250:]
-    assert _best_and_latest(history[:150]) == history[:150]
+    assert [trial.value for trial in Sampler(space).history(trials[:150], "topic")] == values[:150]

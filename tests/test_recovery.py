@@ -228,7 +228,7 @@ def test_a_paused_trial_goes_on_under_a_larger_budget_to_the_same_weights(study,
     folder = open_folder(study, tmp_path, search__time=1, search__trials=2)
     (paused,) = search_without_ray(folder, budget_end=0)
     assert paused.state == "unfinished" and [c.rung for c in paused.checkpoints] == [None]
-    assert not has_work(folder, Space(folder.study, folder.tasks), 0)
+    assert not has_work(folder, Space.of_folder(folder), 0)
     list(run_trial(folder, 0, CPU))
     assert steps == list(range(begun[1].checkpoints[-1].step))
     assert folder.trial(0).checkpoints[-1].weights_sha256 == begun[1].checkpoints[-1].weights_sha256
