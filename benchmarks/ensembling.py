@@ -1,10 +1,6 @@
 """Ensembling beside AutoGluon's ensemble selection: quality on a bank of real predictions, speed, and scale.
 
-AutoGluon needs an older pandas than tunesemble does, so give it an environment of its own:
-
-    python -m venv build/peer
-    build/peer/bin/pip install autogluon.core==1.6.3
-    build/peer/bin/pip install --no-deps .
+    make build/peer/bin/python
     OMP_NUM_THREADS=1 build/peer/bin/python benchmarks/ensembling.py BANK
 
 BANK holds checkpoints.csv (checkpoint, trial) and, for each task, TASK.npz with `checkpoint`, `dev`,

@@ -36,7 +36,8 @@ class Setup:
 
 
 TUNED = Setup()
-DEFAULT = Setup(half=False, grouped=False)
+# In prediction, by device.
+BATCH_TOKENS = {"cpu": 768}
 
 
 def tokenise(tokenizer: AutoTokenizer, examples: pd.DataFrame, pairs: str, max_length: int) -> Sides:
@@ -110,10 +111,11 @@ class PeerModel(nn.Module):
         return F.mse_loss(output, (labels.float() - offset) / factor)
 
     @torch.inference_mode()
-    def predict(self, place: int, sides: Sides, batch_size: int = 64) -> np.ndarray:
-        """Sorted by length, so that there is next to no padding."""
-        task, order = self.spec.tasks[place], np.argsort(lengths_of(sides), kind="stable")
-        batches = np.split(order, range(batch_size, len(order), batch_size))
+    def predict(self, place: int, sides: Sides) -> np.ndarray:
+        """Sorted by length and cut by tokens, so that there is next to no padding."""
+        task, lengths = self.spec.tasks[place], lengths_of(sides)
+        order, tokens = np.argsort(lengths, kind="stable"), BATCH_TOKENS.get(self.encoder.device.type, 16384)
+        batches = np.split(order, np.flatnonzero(np.diff(np.cumsum(lengths[order]) // tokens)) + 1)
         output = torch.cat([self(place, collate(sides, rows, self.encoder.device)) for rows in batches])
         offset, factor = self.label_scale(task)
         return (

@@ -2,26 +2,21 @@
 
     python benchmarks/step_cost.py examples/cs224n.yaml sentence-transformers/all-MiniLM-L6-v2
 
-Each method has a process to itself, so that the peak is its own. All train on the same batches, and take
-turns, so that a change in the machine's speed falls on all alike. They go over those batches twice and
-only the second time counts, since the first builds kernels for every new shape.
+All take turns on the same batches. They go over those batches twice and only the second time counts, since
+the first builds kernels for every new shape.
 """
 
 import argparse
 import json
 import os
 import platform
-import resource
-import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from multiprocessing import get_context
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from turns import device_name, started
 
 from tunesemble.core.dataset import prepare
 from tunesemble.core.hardware import best_device, compute_dtype
@@ -44,29 +39,17 @@ METHODS: dict[str, tuple[dict[str, Any], float | None]] = {
     "pal": ({"adapter": "pal"}, None),
 }
 
-trainer: Trainer  # Of this worker process.
 
+class Runner:
+    def __init__(self, spec: ModelSpec, data: list[Encoded]) -> None:
+        self.trainer = Trainer(spec, find_pretrained(spec.recipe.encoder), data, best_device())
+        self.steps = len(spec.tasks) // len(self.trainer.plan[0])
 
-def set_up(spec: ModelSpec, data: list[Encoded]) -> None:
-    global trainer
-    trainer = Trainer(spec, find_pretrained(spec.recipe.encoder), data, best_device())
-
-
-def take_turn(turn: int) -> tuple[float, float]:
-    """Wall and CPU seconds for one batch of every task, which for PCGrad is a single step."""
-    steps = len(trainer.learner.spec.tasks) // len(trainer.plan[0])
-    trainer.steps_done = turn * steps % len(trainer.plan)
-    wall, cpu = time.perf_counter(), time.process_time()
-    for _ in range(steps):
-        trainer.step()
-    trainer.take_losses()  # Waits for an accelerator to finish.
-    return time.perf_counter() - wall, time.process_time() - cpu
-
-
-def peak_bytes() -> int:
-    if trainer.learner.device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    def train(self, turn: int) -> None:
+        """One batch of every task, which for PCGrad is a single step."""
+        self.trainer.steps_done = turn * self.steps % len(self.trainer.plan)
+        for _ in range(self.steps):
+            self.trainer.step()
 
 
 def load(study_file: Path, encoder: str, methods: list[str]) -> tuple[dict[str, ModelSpec], list[Encoded]]:
@@ -86,17 +69,11 @@ def load(study_file: Path, encoder: str, methods: list[str]) -> tuple[dict[str, 
 
 
 def measure(specs: dict[str, ModelSpec], data: list[Encoded], turns: int, clock: str) -> dict[str, Any]:
-    with ExitStack() as stack:
-        workers = {
-            name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), set_up, (spec, data)))
-            for name, spec in specs.items()
-        }
-        times = [
-            [worker.submit(take_turn, turn).result() for worker in workers.values()]
-            for turn in 2 * list(range(turns))
-        ]
-        peaks = [worker.submit(peak_bytes).result() for worker in workers.values()]
-    seconds = np.array(times)[turns:, :, int(clock == "cpu")]  # [turns, methods], the plain step first
+    with started({name: partial(Runner, spec, data) for name, spec in specs.items()}) as methods:
+        taken = [methods.in_turn("train", turn) for turn in 2 * list(range(turns))][turns:]
+        peaks = methods.peak_bytes().values()
+    # [turns, methods], the plain step first
+    seconds = np.array([[getattr(timed, clock) for timed in turn.values()] for turn in taken])
     results = {}
     for name, own, peak in zip(specs, seconds.T, peaks, strict=True):
         multiple, limit = float(own.sum() / seconds[:, 0].sum()), METHODS[name][1]
@@ -128,7 +105,7 @@ def main() -> None:
     results = measure(specs, data, turns, options.clock)
     setup = {
         "machine": f"{platform.machine()}, {os.cpu_count()} cores",
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else device.type,
+        "device": device_name(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
         "precision": str(compute_dtype(recipe.precision, device)).removeprefix("torch."),

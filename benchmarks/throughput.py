@@ -2,27 +2,23 @@
 
     python benchmarks/throughput.py examples/cs224n.yaml --encoder NAME --steps 40
 
-Each contender has a process of its own and trains the same recipe on the best device. After a warm-up
-they take turns, so that a change in the machine's speed falls on all alike. Prediction is from raw text, on
-dev. With `--steps 0` every contender trains the whole recipe, and its dev scores are reported too.
+Each contender trains the same recipe on the best device. After a warm-up they take turns. Prediction is from
+raw text, on dev. With `--steps 0` every contender trains the whole recipe, and dev scores are reported too.
 """
 
 import argparse
 import json
-import platform
-import resource
-import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from multiprocessing import get_context
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from turns import Timed, device_name, started
 
 from tunesemble.core.dataset import Dataset, prepare
 from tunesemble.core.hardware import best_device
@@ -41,6 +37,15 @@ PEERS = {
 Predict = Callable[[int, pd.DataFrame], np.ndarray]
 # (steps in the whole recipe, a step that returns its number of examples, what makes the predictor)
 Contender = tuple[int, Callable[[], int], Callable[[], Predict]]
+
+
+@dataclass(frozen=True)
+class Work:
+    study: str
+    encoder: str
+    steps: int
+    rows: int
+    changes: list[str]
 
 
 def ours(spec: ModelSpec, dataset: Dataset) -> Contender:
@@ -91,25 +96,10 @@ def stock(spec: ModelSpec, dataset: Dataset, name: str) -> Contender:
     return len(trainer.plan), trainer.step, predictor
 
 
-def now() -> float:
-    if best_device().type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter()
-
-
-def peak_bytes() -> int:
-    if best_device().type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 class Runner:
-    """One contender, in its own process."""
-
-    current: "Runner"
-
-    def __init__(self, name: str, options: argparse.Namespace) -> None:
-        study, _ = load_study(options.study, [*options.set, f"recipe.encoder={options.encoder}"])
+    def __init__(self, name: str, work: Work) -> None:
+        started_at = time.perf_counter()
+        study, _ = load_study(work.study, [*work.changes, f"recipe.encoder={work.encoder}"])
         dataset = prepare(study.tasks, study.split)
         self.spec = spec = ModelSpec.of(
             study.fixed, {task: data.task for task, data in dataset.tasks.items()}
@@ -117,11 +107,14 @@ class Runner:
         planned, self.step, self.predictor = (
             ours(spec, dataset) if name == "ours" else stock(spec, dataset, name)
         )
-        self.devs, self.rows = [dataset.tasks[task.name].dev for task in spec.tasks], options.rows
-        self.stretch = (options.steps or planned) // TURNS
-        for _ in range(max(2, self.stretch) if options.steps else planned % TURNS):
+        self.devs, self.rows = [dataset.tasks[task.name].dev for task in spec.tasks], work.rows
+        self.stretch = (work.steps or planned) // TURNS
+        for _ in range(max(2, self.stretch) if work.steps else planned % TURNS):
             self.step()
-        Runner.current = self
+        self.seconds = time.perf_counter() - started_at
+
+    def warm_up_seconds(self) -> float:
+        return self.seconds
 
     def train(self) -> int:
         return sum(self.step() for _ in range(self.stretch))
@@ -140,41 +133,40 @@ class Runner:
         }
 
 
-def timed(work: str) -> tuple[Any, float]:
-    started = now()
-    return getattr(Runner.current, work)(), now() - started
+def rate(turns: list[Timed]) -> dict[str, float]:
+    counts, seconds, _ = np.array(turns).T
+    each = counts / seconds
+    return {"mean": counts.sum() / seconds.sum(), "low": each.min(), "high": each.max()}
 
 
-def rates(pools: dict[str, ProcessPoolExecutor], work: str, turns: int) -> dict[str, dict[str, float]]:
-    taken = [{name: pool.submit(timed, work).result() for name, pool in pools.items()} for _ in range(turns)]
-    results = {}
-    for name in pools:
-        counts, seconds = np.array([turn[name] for turn in taken]).T
-        each = counts / seconds
-        results[name] = {"mean": counts.sum() / seconds.sum(), "low": each.min(), "high": each.max()}
-    return results
-
-
-def measure(options: argparse.Namespace) -> dict[str, Any]:
-    with ExitStack() as stack:
-        pools = {
-            name: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), Runner, (name, options)))
-            for name in ("ours", *options.peers)
+def measure(work: Work, names: list[str]) -> dict[str, Any]:
+    with started({name: partial(Runner, name, work) for name in names}) as contenders:
+        train = [contenders.in_turn("train") for _ in range(TURNS)]
+        contenders.in_turn("serve")
+        predict = [contenders.in_turn("predict") for _ in range(TURNS // 2)]
+        peaks, warm_ups = contenders.peak_bytes(), contenders.in_turn("warm_up_seconds")
+        dev = {} if work.steps else contenders.in_turn("dev_scores")
+    return {
+        name: {
+            "train": rate([turn[name] for turn in train]),
+            "predict": rate([turn[name] for turn in predict]),
+            "peak_bytes": peaks[name],
+            "warm_up_seconds": warm_ups[name].result,
+            **({"dev": dev[name].result} if dev else {}),
         }
-        for pool in pools.values():
-            pool.submit(now).result()  # Each warms up alone.
-        train = rates(pools, "train", TURNS)
-        rates(pools, "serve", 1)
-        predict = rates(pools, "predict", TURNS // 2)
-        return {
-            name: {
-                "train": train[name],
-                "predict": predict[name],
-                "peak_bytes": pool.submit(peak_bytes).result(),
-                **({} if options.steps else {"dev": pool.submit(timed, "dev_scores").result()[0]}),
-            }
-            for name, pool in pools.items()
-        }
+        for name in names
+    }
+
+
+def measure_shared(work: Work, name: str, processes: int) -> dict[str, float]:
+    """The total training rate of several processes on one device."""
+    with started({str(n): partial(Runner, name, work) for n in range(processes)}, together=True) as sharers:
+        return rate([sharers.at_once("train") for _ in range(TURNS)])
+
+
+def as_json(results: dict[str, Any]) -> str:
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 4))
+    return json.dumps(rounded, indent=1) + "\n"
 
 
 def main() -> None:
@@ -191,27 +183,22 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "throughput.json")
     options = parser.parse_args()
 
-    device = best_device()
-    hardware = (
-        torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} {device.type}"
-    )
     run: dict[str, Any] = {
-        "device": hardware,
+        "device": device_name(),
         "threads": torch.get_num_threads(),
         "steps": options.steps,
         "set": options.set,
     }
-    run |= json.loads(json.dumps(measure(options)), parse_float=lambda text: round(float(text), 4))
-    for name in ("ours", *options.peers):
-        print(name, run[name])
+    work = Work(options.study, options.encoder, options.steps, options.rows, options.set)
+    run |= measure(work, ["ours", *options.peers])
     if tuned := [run[name] for name in options.peers if name != "default_transformers"]:
         run["ratio_to_best_peer"] = {
-            work: round(run["ours"][work]["mean"] / max(peer[work]["mean"] for peer in tuned), 2)
-            for work in ("train", "predict")
+            kind: round(run["ours"][kind]["mean"] / max(peer[kind]["mean"] for peer in tuned), 2)
+            for kind in ("train", "predict")
         }
-        print(run["ratio_to_best_peer"])
+    print(as_json(run))
     results = json.loads(options.out.read_text()) if options.out.exists() else {}
-    options.out.write_text(json.dumps(results | {options.label or options.encoder: run}, indent=1) + "\n")
+    options.out.write_text(as_json(results | {options.label or options.encoder: run}))
 
 
 if __name__ == "__main__":
