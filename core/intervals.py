@@ -16,6 +16,7 @@ from tunesemble.core.metrics import METRICS, Scorer
 
 MOST_BLOCKS, FEWEST_BLOCKS = 400, 50
 ROW_VISITS = 10_000_000  # between those limits, rows x blocks stays below this
+ROUNDING = 1e-9  # scores that differ by less than this fraction are the same
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def paired_interval(
     """The gain of `predictions` over `baseline`: positive is better, whichever way the metric runs."""
     gain, error, blocks = paired_jackknife(metric, predictions, baseline, labels, groups)
     reach = _t_quantile(blocks) * error
+    if abs(gain) + reach < ROUNDING * abs(METRICS[metric].score(baseline, labels)):
+        return Interval(0.0, 0.0, 0.0)
     return Interval(gain, gain - reach, gain + reach)
 
 

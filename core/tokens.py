@@ -70,6 +70,12 @@ class Vocabulary:
         """One Ragged for each text column, without special tokens and not yet cut to length."""
         return [self._tokenise(examples[column].tolist()) for column in TEXT_COLUMNS if column in examples]
 
+    def surely_fits(self, examples: pd.DataFrame, max_length: int) -> pd.Series:
+        """Rows too short to be cut: ASCII gives at most a token a character, and one before the text."""
+        texts = [examples[column] for column in TEXT_COLUMNS if column in examples]
+        most = sum((text.str.len() + 1).where(text.str.isascii(), np.inf) for text in texts)
+        return most <= max_length - len(self.open + self.middle + self.close)
+
     def _tokenise(self, texts: list[str], chunk: int = 2048) -> Ragged:
         ids = [np.empty(0, np.int32)]
         lengths: list[int] = []

@@ -35,13 +35,16 @@ def log_probabilities(probabilities: np.ndarray) -> np.ndarray:
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    odds = np.exp(logits - logits.max(-1, keepdims=True))
-    return odds / odds.sum(-1, keepdims=True)
+    odds = logits - logits.max(-1, keepdims=True)
+    np.exp(odds, out=odds)
+    odds /= odds.sum(-1, keepdims=True)
+    return odds
 
 
 def _ballots(probabilities: np.ndarray) -> np.ndarray:
-    chosen = probabilities.argmax(1)[:, None] == np.arange(probabilities.shape[1])
-    return (1 - TIE_BREAK) * chosen + TIE_BREAK * probabilities
+    ballots = TIE_BREAK * probabilities
+    ballots[np.arange(len(ballots)), probabilities.argmax(1)] += 1 - TIE_BREAK
+    return ballots
 
 
 _TERMS = {"sum": lambda given: given, "vote": _ballots, "logistic": log_probabilities}

@@ -99,7 +99,9 @@ def distill(
         student = write_export(
             folder, DISTILLED, selection, {"student": model}, lambda _, task: predictions[task], finish
         )
-    baselines: Baselines = {name: {"ensemble": partial(teacher.scorable, name)} for name in dev}
+    baselines: Baselines = {
+        name: {"ensemble": partial(lambda task, rows, _: teacher.scorable(task, rows), name)} for name in dev
+    }
     opened = open_holdout(folder, student, baselines) if holdout else {}
     summary = folder.storage.read_json("summary.json")
     return {

@@ -12,7 +12,7 @@ from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.intervals import group_codes
 from tunesemble.core.metrics import METRICS
 from tunesemble.ensembling.arrays import finite_models, read_problem
-from tunesemble.ensembling.combiners import COMBINERS
+from tunesemble.ensembling.combiners import COMBINERS, DEFAULT, fit_among
 from tunesemble.ensembling.contest import Dev, hold_contest
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.folds import assign_folds
@@ -87,6 +87,13 @@ def fit_tasks(
     return {task: hold_contest(devs[task], combiners[task], max_members) for task in problems}
 
 
+def default_members(problem: Problem, max_members: int) -> list[str]:
+    """The default combiner's choice, at a small part of a contest's cost."""
+    sample, usable = _read_sample(problem, seed=0)
+    blend = fit_among(DEFAULT, sample.of_models(usable), usable, max_members)
+    return [problem.names[member] for member in blend.members]
+
+
 def _suited(combiner: str, metric: str) -> str:
     on_scores = combiner in COMBINERS and metric in METRICS and METRICS[metric].kind == "regression"
     return (COMBINERS[combiner].for_scores or combiner) if on_scores else combiner
@@ -106,21 +113,26 @@ def _with_pools(
     return {task: replace(dev, pools=pools[task]) for task, dev in devs.items()}
 
 
-def _read(problem: Problem, combiner: str, folds: int, seed: int, fold_of_group: dict[str, int]) -> Dev:
+def _read_sample(problem: Problem, seed: int) -> tuple[Sample, np.ndarray]:
+    """With the models that are usable."""
     if problem.metric not in METRICS:
         raise InputError(f"Unknown metric {problem.metric!r}. {nearest(str(problem.metric), METRICS)}")
     metric = METRICS[problem.metric]
-    if combiner != "auto" and COMBINERS[combiner].classes_only and metric.kind == "regression":
-        raise InputError(f"The combiner {combiner} votes on classes, so it cannot combine scores.")
     predictions, labels = read_problem(problem.predictions, problem.labels, metric)
     usable = finite_models(predictions)
     if not len(usable):
         raise InputError("Every model's predictions contain NaN or infinity.")
-    codes = group_codes(problem.groups, len(labels))
-    fold_of_row = assign_folds(codes, problem.groups, folds, seed, fold_of_group)
+    return Sample(predictions, labels, metric, group_codes(problem.groups, len(labels)), seed), usable
+
+
+def _read(problem: Problem, combiner: str, folds: int, seed: int, fold_of_group: dict[str, int]) -> Dev:
+    sample, usable = _read_sample(problem, seed)
+    if combiner != "auto" and COMBINERS[combiner].classes_only and not sample.classes:
+        raise InputError(f"The combiner {combiner} votes on classes, so it cannot combine scores.")
+    fold_of_row = assign_folds(sample.groups, problem.groups, folds, seed, fold_of_group)
     if len(np.unique(fold_of_row)) < 2:
         raise InputError("Scoring out of fold needs at least two rows, in different groups.")
-    return Dev(Sample(predictions, labels, metric, codes, seed), fold_of_row, usable)
+    return Dev(sample, fold_of_row, usable)
 
 
 def _check_options(combiner: str, max_members: int, folds: int, seed: int) -> None:

@@ -1,6 +1,7 @@
 """What greedy selection minimises, computed for every candidate at once."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tunesemble.ensembling.sample import Sample
 Loss = Callable[[list[int], np.ndarray], np.ndarray]
 
 CHUNK_VALUES = 65_536  # candidates go through in chunks that stay in the processor's cache
+FEW_CLASSES = 8  # up to here a running maximum is several times faster than argmax
 
 
 def smooth_loss(sample: Sample, row_weights: np.ndarray | None = None) -> Loss:
@@ -28,8 +30,12 @@ def _in_chunks(outputs: np.ndarray, loss_of_sums: Callable[[np.ndarray, int], np
     """`loss_of_sums` takes each candidate's outputs plus those picked, and the number of terms."""
     step = max(1, CHUNK_VALUES // outputs.shape[1])
 
+    @lru_cache(maxsize=1)  # each round extends the picks of the one before
+    def sum_of(picks: tuple[int, ...]) -> np.ndarray | float:
+        return sum_of(picks[:-1]) + outputs[picks[-1]] if picks else 0.0
+
     def loss(picks: list[int], candidates: np.ndarray) -> np.ndarray:
-        picked = outputs[picks].sum(0)
+        picked = sum_of(tuple(picks))
         losses = np.empty(len(candidates))
         for start in range(0, len(candidates), step):
             sums = outputs[candidates[start : start + step]]
@@ -96,7 +102,8 @@ def _of_decisions(sample: Sample, merit: Callable[[np.ndarray], np.ndarray]) -> 
     """`merit` scores the predicted classes [candidates, rows]."""
 
     def of_sums(sums: np.ndarray, terms: int) -> np.ndarray:
-        # A running maximum is several times faster than argmax over a few classes.
+        if sums.shape[2] > FEW_CLASSES:
+            return 1 - merit(sums.argmax(2))
         best, decisions = sums[:, :, 0].copy(), np.zeros(sums.shape[:2], np.int32)
         for index in range(1, sums.shape[2]):
             column = sums[:, :, index].copy()

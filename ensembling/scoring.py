@@ -15,8 +15,10 @@ from tunesemble.ensembling.prediction_files import open_text, write_csv
 from tunesemble.ensembling.serving import Export, compared, scored
 from tunesemble.ensembling.thresholds import recentre
 
-# task -> baseline's name -> what predicts the holdout for it
-Baselines = dict[str, dict[str, Callable[[pd.DataFrame], np.ndarray]]]
+# (the holdout, the export's members' predictions for it by name) -> a baseline's predictions
+Predictor = Callable[[pd.DataFrame, dict[str, np.ndarray]], np.ndarray]
+# task -> baseline's name -> its predictor
+Baselines = dict[str, dict[str, Predictor]]
 
 
 def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
@@ -42,11 +44,14 @@ def open_holdout(folder: StudyFolder, export: Export, baselines: Baselines) -> d
     folder.storage.write_json(file, opening)
     scores = {}
     for name, holdout in holdouts.items():
-        task, predictions = export.tasks[name], export.scorable(name, holdout)
+        task, ensemble = export.tasks[name], export.ensembles[name]
+        outputs = export.member_predictions(name, holdout)
+        predictions = ensemble.scorable(ensemble.combine(outputs))
+        made = dict(zip(export.manifest["tasks"][name]["members"], outputs, strict=True))
         scores[name] = {
             "holdout": scored(task, predictions, holdout),
             **{
-                baseline: compared(task, predictions, predict(holdout), holdout)
+                baseline: compared(task, predictions, predict(holdout, made), holdout)
                 for baseline, predict in baselines[name].items()
             },
         }
@@ -59,10 +64,13 @@ def search_baselines(folder: StudyFolder, selection: dict[str, Any]) -> Baseline
     trials = folder.trials()
     kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(trials)}
 
-    def predictor(name: str, task: str, threshold: float | None) -> Callable[[pd.DataFrame], np.ndarray]:
-        return lambda examples: recentre(
-            StoredModel.of_checkpoint(folder, kept[name]).predict(task, examples), threshold
-        )
+    def predictor(name: str, task: str, threshold: float | None) -> Predictor:
+        def predict(examples: pd.DataFrame, made: dict[str, np.ndarray]) -> np.ndarray:
+            if name not in made:
+                made[name] = StoredModel.of_checkpoint(folder, kept[name]).predict(task, examples)
+            return recentre(made[name], threshold)
+
+        return predict
 
     baselines: Baselines = {}
     for task, entry in selection["tasks"].items():

@@ -8,15 +8,13 @@ import numpy as np
 
 from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.folder import StudyFolder
-from tunesemble.core.metrics import METRICS
 from tunesemble.core.predictions import read_predictions
 from tunesemble.core.records import Checkpoint, kept_checkpoints
 from tunesemble.core.study import Ensembling
 from tunesemble.ensembling.calibration import in_label_units
-from tunesemble.ensembling.combiners import COMBINERS, DEFAULT
+from tunesemble.ensembling.combiners import COMBINERS
 from tunesemble.ensembling.ensemble import Ensemble
-from tunesemble.ensembling.fitting import Problem, fit_tasks
-from tunesemble.ensembling.sample import Sample
+from tunesemble.ensembling.fitting import Problem, default_members, fit_tasks
 
 SELECTION = "ensemble.json"
 
@@ -125,12 +123,8 @@ def needed_checkpoints(folder: StudyFolder) -> set[str]:
 
     The whole contest would cost the driver more than all else that it does for a trial.
     """
-    needed = set()
-    for problem in _problems(folder, kept_checkpoints(folder.trials())).values():
-        predictions, labels = np.asarray(problem.predictions), np.asarray(problem.labels)
-        sample = Sample(predictions, labels, METRICS[problem.metric], np.arange(len(labels)))
-        blend = COMBINERS[DEFAULT].fit(sample, folder.study.ensemble.max_members)
-        needed |= {problem.names[member] for member in blend.members}
+    problems = _problems(folder, kept_checkpoints(folder.trials())).values()
+    needed = {name for each in problems for name in default_members(each, folder.study.ensemble.max_members)}
     if folder.storage.exists(SELECTION):
         frozen = folder.storage.read_json(SELECTION)
         needed.update(members_of(frozen))

@@ -4,11 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tunesemble.core.intervals import paired_jackknife
+from tunesemble.core.intervals import ROUNDING, paired_jackknife
 from tunesemble.ensembling.combiners import DEFAULT
 from tunesemble.ensembling.sample import Sample
-
-ROUNDING = 1e-9
 
 
 class Verdict(NamedTuple):

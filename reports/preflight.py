@@ -14,7 +14,9 @@ from tunesemble.core.pretrained import find_pretrained
 from tunesemble.core.recipe_rules import unmet_need
 from tunesemble.core.records import ModelSpec
 from tunesemble.core.study import Study
-from tunesemble.core.tokens import load_vocabulary
+from tunesemble.core.tokens import Sequences, load_vocabulary
+
+SAMPLE_ROWS = 1000
 
 
 def preflight(
@@ -73,14 +75,18 @@ def _forecast(
 
 def _lengths(data: TaskData, spec: ModelSpec) -> dict[str, Any]:
     vocabulary = load_vocabulary(find_pretrained(spec.recipe.encoder).tokenizer_json)
-    examples = pd.concat([data.train, data.dev])
-    sides = vocabulary.sequences(vocabulary.tokenise(examples), spec.recipe.pairs, spec.recipe.max_length)
-    truncated = sides[0].truncated | sides[-1].truncated
+    limit = spec.recipe.max_length
+
+    def sides(examples: pd.DataFrame) -> list[Sequences]:
+        return vocabulary.sequences(vocabulary.tokenise(examples), spec.recipe.pairs, limit)
+
+    def truncated(examples: pd.DataFrame) -> int:
+        doubtful = sides(examples[~vocabulary.surely_fits(examples, limit)])
+        return int((doubtful[0].truncated | doubtful[-1].truncated).sum())
+
+    sample = data.train.head(SAMPLE_ROWS)  # Sorted by a hash, so this is a fair one.
     return {
-        "max_length": spec.recipe.max_length,
-        "mean_tokens": sum(float(side.tokens.lengths.mean()) for side in sides),
-        "truncated": {
-            "train": int(truncated[: len(data.train)].sum()),
-            "dev": int(truncated[len(data.train) :].sum()),
-        },
+        "max_length": limit,
+        "mean_tokens": sum(float(side.tokens.lengths.mean()) for side in sides(sample)),
+        "truncated": {"train": truncated(data.train), "dev": truncated(data.dev)},
     }

@@ -42,7 +42,7 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
-    value = round(value, 12) + 0.0  # Equal models differ by rounding alone.
+    value += 0.0  # -0.0 becomes 0.0
     return f"{value:{sign}.3f}" if 5e-4 <= abs(value) < 1e5 or value == 0 else f"{value:{sign}.2g}"
 
 
@@ -268,7 +268,7 @@ def show_summary(summary: dict[str, Any]) -> None:
                 "",
             ]
         )
-        for key in ("best_single", "first_trial"):
+        for key, title in (("best_single", "best single"), ("first_trial", "first trial, dev in sample")):
             baseline = task[key]
             holdout = baseline["holdout_interval"] and {
                 "score": baseline["holdout"],
@@ -277,7 +277,7 @@ def show_summary(summary: dict[str, Any]) -> None:
             rows.append(
                 [
                     "",
-                    key.replace("_", " "),
+                    title,
                     number(baseline["dev"]),
                     ranged(holdout),
                     ranged(baseline["holdout_gain"], "+"),

@@ -65,7 +65,7 @@ def test_no_two_combiners_are_the_same():
 @pytest.mark.parametrize("metric", METRICS)
 def test_greedy_selection_matches_a_plain_loop_over_the_metric(metric):
     for seed, limit in enumerate([2, 4, 8]):
-        predictions, labels = simulate(metric, rows=60, classes=2 + seed, seed=seed)
+        predictions, labels = simulate(metric, rows=60, classes=2 + 4 * seed, seed=seed)
         sample, picks, history = sample_of(predictions, labels, metric), [], []
         for _ in range(ROUNDS):
             allowed = sorted(set(picks)) if len(set(picks)) == limit else range(8)

@@ -59,6 +59,13 @@ def test_many_rows_take_few_evaluations_and_still_give_the_error():
     assert error == pytest.approx(stats.sem(values), rel=0.3)
 
 
+def test_models_that_differ_by_rounding_alone_have_no_gain_but_tiny_labels_keep_theirs():
+    scores, labels = np.random.default_rng(0).normal(size=(2, 50))
+    assert paired_interval("pearson", 0.3 * scores + 0.7, scores, labels) == Interval(0, 0, 0)
+    gain = paired_interval("rmse", 1e-15 * labels, 1e-15 * scores, 1e-15 * labels).score
+    assert gain / 1e-15 == pytest.approx(np.sqrt(np.mean((scores - labels) ** 2)))
+
+
 def test_degenerate_inputs():
     scores = np.arange(5.0)
     assert paired_interval("rmse", scores, scores, scores + 1) == Interval(0, 0, 0)

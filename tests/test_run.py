@@ -13,6 +13,7 @@ from support import COMMAND, command, snapshot, write_study
 import tunesemble
 from tunesemble import InputError
 from tunesemble.core.folder import StudyFolder
+from tunesemble.core.stored_model import StoredModel
 
 
 def summary_of(folder):
@@ -42,6 +43,16 @@ def test_the_holdout_score_is_that_of_the_export_on_the_users_own_rows(finished,
     predicted = tunesemble.load(finished / "export").predict(rows["text"].tolist(), "topic")
     expected = accuracy_score(rows["label"], predicted["prediction"])
     assert summary_of(finished)["tasks"]["topic"]["holdout"]["score"] == pytest.approx(expected)
+
+
+def test_a_baselines_holdout_score_is_that_of_its_own_checkpoint(finished):
+    folder, task = StudyFolder(finished), summary_of(finished)["tasks"]["score"]
+    rows = pd.read_parquet(finished / "sealed" / "2-holdout.parquet")
+    for baseline in (task["best_single"], task["first_trial"]):
+        model = StoredModel.of_checkpoint(folder, folder.checkpoints()[baseline["checkpoint"]])
+        assert baseline["holdout"] == pytest.approx(
+            rows["label"].corr(pd.Series(model.predict("score", rows)))
+        )
 
 
 def test_test_files_are_predicted_in_their_own_order(finished, finished_study):

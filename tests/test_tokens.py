@@ -42,6 +42,17 @@ def test_sequences_match_transformers(family, texts, max_length):
     assert side.truncated.tolist() == [len(ids) > max_length for ids in tokenizer(*texts)["input_ids"]]
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_row_that_surely_fits_is_never_cut(family):
+    random, vocabulary = np.random.default_rng(0), vocabulary_of(family)
+    texts = [
+        ["".join(random.choice([*"a!,z9 ", "😀"], random.integers(9))) for _ in range(500)] for _ in range(2)
+    ]
+    fits = vocabulary.surely_fits(pd.DataFrame({"text_a": texts[0], "text_b": texts[1]}), 12)
+    lengths = np.array([len(ids) for ids in make_tokenizer(family)(*texts)["input_ids"]])
+    assert fits.sum() > 50 and lengths[fits].max() <= 12 < lengths.max()
+
+
 def test_a_pair_encoded_apart_is_two_single_texts():
     tokenizer = make_tokenizer("bert")
     sides = sequences(vocabulary_of("bert"), PAIRS, 9, pairs="concat")
