@@ -21,9 +21,11 @@ test: install
 bench: install build/peer/bin/python
 	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 0 --rows 200 \
 		--set recipe.epochs=1 --set recipe.max_rows=960 --set split.dev=600
-	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder google-bert/bert-base-uncased --steps 18 --rows 80
-	$(BIN)/python benchmarks/time_to_score.py $(STUDY) --seconds 180 --autogluon build/peer/bin/python
+	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder google-bert/bert-base-uncased --steps 24 --rows 150
+	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 12 --rows 200 \
+		--peers default_transformers --label "MiniLM beside default transformers"
 	$(BIN)/python benchmarks/commands.py $(STUDY) --time 3m
+	$(BIN)/python benchmarks/time_to_score.py $(STUDY) --seconds 180 --autogluon build/peer/bin/python
 
 # AutoGluon needs an older pandas, so it has an environment of its own.
 build/peer/bin/python:

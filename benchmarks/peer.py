@@ -165,8 +165,10 @@ class PeerTrainer:
                 else torch.randperm(len(lengths))
             )
             batches = np.split(np.asarray(order), range(size, len(order), size))
-            # Shuffled, so that any stretch of steps is a fair sample of lengths.
-            yield from (batches[index] for index in torch.randperm(len(batches)))
+            # Dealt by the golden ratio, so that even a short stretch of steps is a fair sample of lengths.
+            batches.sort(key=lambda rows: lengths[rows].max())
+            places = (torch.rand(()) + 0.618034 * torch.arange(len(batches))) % 1
+            yield from (batches[index] for index in places.argsort().argsort())
 
     def step(self) -> int:
         """Returns the number of examples."""

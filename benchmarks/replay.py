@@ -28,13 +28,7 @@ from tunesemble.search.proposer import Proposer
 from tunesemble.search.pruning import reason_to_prune
 from tunesemble.search.space import Space
 
-# name: (sampler, pruner, turns)
-VARIANTS = {
-    "all": ("tpe", True, True),
-    "no_sampler": ("random", True, True),
-    "no_pruner": ("tpe", False, True),
-    "no_turns": ("tpe", True, False),
-}
+VARIANTS = ("all", "no_sampler", "no_inheritance", "no_pruner", "no_turns")
 # A trial on other tasks stands in for a proposal only when there is no other.
 OTHER_TASKS = 100
 
@@ -78,14 +72,16 @@ def distance(space: Space, wanted: dict[str, Any], recorded: dict[str, Any]) -> 
 
 
 def replay(recording: Recording, variant: str, seed: int, seconds: float, seen: dict) -> list[Trial]:
-    sampler, prunes, takes_turns = VARIANTS[variant]
+    sampler = "random" if variant == "no_sampler" else "tpe"
     study = recording.folder.study
     search = study.search.model_copy(
         update={"sampler": sampler, "seed": 1000 * seed, "trials": None, "time": 1}
     )
     space = Space(study.model_copy(update={"search": search}), recording.folder.tasks, recording.train_rows)
     proposer, unused, trials, clock = Proposer(space), list(recording.trials), [], 0.0
-    if not takes_turns:
+    if variant == "no_inheritance":
+        proposer.sampler.inherited_share = 0
+    if variant == "no_turns":
         proposer.sampler.turns = [None]
     while unused and (proposal := proposer.next(trials)):
         nearest = min(unused, key=lambda trial: distance(space, proposal.chosen, trial.proposal.chosen))
@@ -98,7 +94,7 @@ def replay(recording: Recording, variant: str, seed: int, seconds: float, seen: 
                 n: recording.score(n, recording.outputs(checkpoint, n), seen[n]) for n in checkpoint.scores
             }
             trial.checkpoints.append(checkpoint.model_copy(update={"scores": scores, "created": clock}))
-            if prunes and reason_to_prune(trial, trials):
+            if variant != "no_pruner" and reason_to_prune(trial, trials):
                 trial.outcome = Outcome(state="pruned")
                 break
         trial.outcome = trial.outcome or Outcome(state="complete")
@@ -141,7 +137,7 @@ def main() -> None:
             "change": round(change.mean(), 4),
             "standard_error": round(change.std(ddof=1) / len(change) ** 0.5, 4),
         }
-        print(variant, results[variant])
+        print(variant, json.dumps(results[variant]))
     options.out.write_text(json.dumps(results, indent=1) + "\n")
 
 

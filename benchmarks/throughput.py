@@ -176,9 +176,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rows", type=int, default=800, help="dev rows of each task to predict")
     parser.add_argument("--set", action="append", default=[])
-    parser.add_argument(
-        "--peers", nargs="*", choices=PEERS, default=[name for name in PEERS if name != "peer_compiled"]
-    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["peer", "peer_eager_attention"])
     parser.add_argument("--label", help="the key of this run in the results; by default the encoder")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "throughput.json")
     options = parser.parse_args()

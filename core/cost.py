@@ -8,8 +8,8 @@ import torch
 from tunesemble.core.hardware import best_device, compute_dtype
 from tunesemble.core.records import ModelSpec
 
-# A step's other work, as a multiple of its matrix products.
-OVERHEAD = 1.5
+# At this width a step's other work equals its matrix products, which grow with the square of the width.
+BALANCED_WIDTH = 192
 # Python's time to launch one layer's kernels, forwards and back. No device can go faster.
 LAUNCH_SECONDS = 1e-3
 
@@ -46,9 +46,9 @@ def training_seconds(
     passes += bool(recipe.bregman.ratio) and recipe.bregman.form == "outputs"
     passes = 1 if spec.has_fixed_features and not recipe.smart.strength else passes * recipe.epochs
     per_token = 2 * shape.layers * shape.width * (4 * shape.width + 2 * shape.inner_width)
-    seconds = 0.0
+    overhead, seconds = 1 + (BALANCED_WIDTH / shape.width) ** 2, 0.0
     for task in spec.tasks:
         used = min(rows[task.name], recipe.max_rows or rows[task.name])
-        arithmetic = OVERHEAD * used * mean_tokens[task.name] * per_token / speed
+        arithmetic = overhead * used * mean_tokens[task.name] * per_token / speed
         seconds += passes * (arithmetic + used / recipe.batch_size * shape.layers * LAUNCH_SECONDS / 3)
     return seconds

@@ -1,5 +1,6 @@
 """Optuna's proposals. Its history is rebuilt from the study folder each time, so it has no state to lose."""
 
+import random
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from tunesemble.search.space import Space, Values
 RANDOM_TRIALS = 4
 # Optuna copies each trial that it hears of. TPE calls at most 25 good, and weighs old bad ones little.
 BEST_TRIALS, LATEST_TRIALS = 25, 150
+# With a few dozen trials, TPE mostly keeps away from all that it has seen, the good with the bad.
+INHERITED_SHARE = 0.5
 STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
@@ -49,6 +52,7 @@ class Sampler:
         self.tasks = [name for name in space.tasks if any(name in subset for subset in self.subsets)]
         has_mean = len(self.tasks) > 1 and any(len(subset) == len(self.tasks) for subset in self.subsets)
         self.turns: list[str | None] = [*([None] if has_mean else []), *self.tasks]
+        self.inherited_share = INHERITED_SHARE
         self._searched: dict[int, Values] = {}
 
     def _aims(self, turn: str | None) -> list[str]:
@@ -124,11 +128,22 @@ class Sampler:
                     group=True,
                     constant_liar=True,
                 )
-            study.add_trials(self.history(trials, turn))
+            study.add_trials(history := self.history(trials, turn))
+            study.enqueue_trial(self._inherited(history, random.Random(seed)))
         for _ in range(tries):
             asked = study.ask()
             yield self.space.draw(lambda key, _: _suggest(asked, key, dimensions[key]))  # noqa: B023
             study.sampler = at_random
+
+    def _inherited(self, history: list[FrozenTrial], generator: random.Random) -> dict[str, int]:
+        """Some of the best trial's choices, by index."""
+        complete = (trial for trial in history if trial.value is not None)
+        best = max(complete, key=lambda trial: trial.value or 0.0, default=None)
+        return {
+            key: index
+            for key, index in (best.params.items() if best else ())
+            if isinstance(self.space.dimensions[key], Choices) and generator.random() < self.inherited_share
+        }
 
 
 def _encode(dimension: Dimension, value: Any) -> Any:

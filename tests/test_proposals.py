@@ -125,6 +125,19 @@ def test_the_first_recipes_are_short_where_every_task_has_ample_rows(space_of, f
     assert [space.recipe(values).epochs for _, values in space.listed()] == [epochs] * 4
 
 
+def test_proposals_stay_near_the_best_trial_before_tpe_has_learnt_anything(space_of):
+    def share_like_the_best(sampler):
+        sizes = list(range(1, 41))
+        space = space_of({"topic": TASKS["topic"]}, space={"batch_size": sizes}, search__sampler=sampler)
+        trials = [
+            ran(proposal_of(space, size, batch_size=size), [{"topic": size == 7}]) for size in (6, 7, 8)
+        ]
+        proposed = [next(Sampler(space).candidates(trials, "topic", number)) for number in range(100)]
+        return proposed.count({"batch_size": 7}) / len(proposed)
+
+    assert share_like_the_best("random") < 0.1 and 0.35 < share_like_the_best("tpe") < 0.65
+
+
 def test_macro_f1_brings_balanced_classes_into_the_search(space_of):
     space = space_of({"topic": TASKS["topic"].model_copy(update={"metric": "macro_f1"})})
     assert [values["class_weights"] for _, values in space.listed()] == ["none", "balanced"]
