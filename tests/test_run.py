@@ -175,8 +175,12 @@ def test_row_order_and_the_holdouts_labels_change_no_choice(tmp_path, encoder, m
     assert choices(first) == choices(second)
     one, other = summary_of(first / "out"), summary_of(second / "out")
     assert one["digest"] == other["digest"]
-    for task in one["tasks"]:
-        assert one["tasks"][task]["holdout"]["score"] != other["tasks"][task]["holdout"]["score"]
+    assert one["tasks"]["score"]["holdout"]["score"] != other["tasks"]["score"]["holdout"]["score"]
+    for place, task in enumerate(one["tasks"]):
+        sealed = [
+            pd.read_parquet(each / "out/sealed" / f"{place}-holdout.parquet") for each in (first, second)
+        ]
+        assert sealed[0]["label"].tolist() != sealed[1]["label"].tolist()
         tables = [
             pd.read_csv(each / "out" / "predictions" / f"{task}.csv", index_col="id")
             for each in (first, second)
