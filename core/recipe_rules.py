@@ -13,8 +13,9 @@ COMPETITION = "two or more tasks and an encoder that is not frozen"
 
 
 def default_rate(architecture: Architecture, frozen: bool) -> float:
-    """A power law through the rates known to suit widths 128 (3e-4) and 768 (3e-5)."""
-    return 1e-3 if frozen else float(f"{3e-5 * (768 / architecture.width) ** 1.285:.1e}")
+    """A power law from 3e-4 at width 128 to 2e-5 at 1024. Base-sized encoders do better somewhat above it."""
+    rate = float(f"{3e-4 * (128 / architecture.width) ** 1.285:.1e}")
+    return 1e-3 if frozen else max(rate, 5e-5) if architecture.width <= 768 else rate
 
 
 def trained_tasks(recipe: Recipe, tasks: Mapping[str, Task]) -> list[Task]:

@@ -16,6 +16,7 @@ tasks:
 split: {holdout: 0}
 recipe:
   encoder: google-bert/bert-base-uncased
+  learning_rate: 3e-5
 space: {}
 search:
   sampler: grid
