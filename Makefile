@@ -17,14 +17,14 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-# Needs the course's files in examples/data, and about an hour of a quiet machine.
+# Needs the course's files in examples/data, and about 40 minutes of a quiet machine.
 bench: install build/peer/bin/python
 	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 0 --rows 200 \
 		--set recipe.epochs=1 --set recipe.max_rows=960 --set split.dev=600
 	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder google-bert/bert-base-uncased --steps 24 --rows 150
 	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 12 --rows 200 \
 		--peers default_transformers --label "MiniLM beside default transformers"
-	$(BIN)/python benchmarks/commands.py $(STUDY) --time 3m
+	$(BIN)/python benchmarks/commands.py $(STUDY)
 	$(BIN)/python benchmarks/time_to_score.py $(STUDY) --seconds 180 --autogluon build/peer/bin/python
 
 # AutoGluon needs an older pandas, so it has an environment of its own.

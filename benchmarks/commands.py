@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "commands.json")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
-        changes = {"recipe.encoder": options.encoder, "search.time": options.time, "search.trials": AT_ONCE}
+        changes = {"recipe.encoder": options.encoder, "search.time": options.time, "search.trials": "null"}
         wall = seconds("search", options.study, "--out", out, *(f"--set={k}={v}" for k, v in changes.items()))
         outside = 1 - busy_seconds(StudyFolder(out)) / AT_ONCE / wall
         results = {
