@@ -17,7 +17,7 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-# Needs the course's files in examples/data, and about 40 minutes of a quiet machine.
+# Needs the course's files in examples/data, and about 35 minutes of a quiet machine.
 bench: install build/peer/bin/python
 	$(BIN)/python benchmarks/throughput.py $(STUDY) --encoder $(MINILM) --steps 0 --rows 200 \
 		--set recipe.epochs=1 --set recipe.max_rows=960 --set split.dev=600
