@@ -37,7 +37,7 @@ class Plan:
         self.study, frames = load_study(source, changes)
         check_settings(self.study.ensemble)
         self.dataset = prepare(self.study.tasks, self.study.split, frames)
-        self.tasks = {name: data.task for name, data in self.dataset.tasks.items()}
+        self.tasks = self.dataset.definitions
         self.storage = Storage(out or f"runs/{file_name(self.study.name)}")
         refuse_unusable(self.storage, self.study, self.dataset)
 

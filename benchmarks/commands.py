@@ -3,11 +3,12 @@
     python benchmarks/commands.py examples/cs224n.yaml
 
 The search is a fresh one with a time budget, from the command's start to its end. Training and scoring are
-what the trials themselves timed, averaged over those that ran side by side.
+what the trials themselves timed, averaged over the cores, each of which runs one trial at a time.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,6 @@ from statistics import median
 from tunesemble.core.folder import StudyFolder
 
 REPEATS = 5
-AT_ONCE = 2
 
 
 def seconds(*arguments: object) -> float:
@@ -51,8 +51,9 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         changes = {"recipe.encoder": options.encoder, "search.time": options.time, "search.trials": "null"}
+        changes["resources.cpus_per_trial"] = 1
         wall = seconds("search", options.study, "--out", out, *(f"--set={k}={v}" for k, v in changes.items()))
-        outside = 1 - busy_seconds(StudyFolder(out)) / AT_ONCE / wall
+        outside = 1 - busy_seconds(StudyFolder(out)) / os.cpu_count() / wall
         results = {
             "search": {
                 "encoder": options.encoder,

@@ -17,14 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from throughput import PEERS, Work, as_json, measure, measure_shared
+from throughput import TUNED_PEERS, Work, as_json, measure, measure_shared
 from turns import device_name
 
 from tunesemble.core.hardware import best_device
 
 ROOT = Path(__file__).parent.parent
 REFERENCE_TESTS = ("encoder", "heads", "recipe", "regularisers", "surgery", "training", "other_device")
-TUNED_PEERS = [name for name in PEERS if name != "default_transformers"]
 
 
 def reference_tests_pass() -> bool:

@@ -36,8 +36,6 @@ class Setup:
 
 
 TUNED = Setup()
-# In prediction, by device.
-BATCH_TOKENS = {"cpu": 768}
 
 
 def tokenise(tokenizer: AutoTokenizer, examples: pd.DataFrame, pairs: str, max_length: int) -> Sides:
@@ -110,11 +108,17 @@ class PeerModel(nn.Module):
         offset, factor = self.label_scale(self.spec.tasks[place])
         return F.mse_loss(output, (labels.float() - offset) / factor)
 
+    def batch_tokens(self) -> int:
+        """In prediction. On a CPU these were the fastest of 384 to 6,144, at widths 128 and 384."""
+        if self.encoder.device.type != "cpu":
+            return 16384
+        return 3072 if self.encoder.config.hidden_size <= 128 else 768
+
     @torch.inference_mode()
     def predict(self, place: int, sides: Sides) -> np.ndarray:
         """Sorted by length and cut by tokens, so that there is next to no padding."""
         task, lengths = self.spec.tasks[place], lengths_of(sides)
-        order, tokens = np.argsort(lengths, kind="stable"), BATCH_TOKENS.get(self.encoder.device.type, 16384)
+        order, tokens = np.argsort(lengths, kind="stable"), self.batch_tokens()
         batches = np.split(order, np.flatnonzero(np.diff(np.cumsum(lengths[order]) // tokens)) + 1)
         output = torch.cat([self(place, collate(sides, rows, self.encoder.device)) for rows in batches])
         offset, factor = self.label_scale(task)

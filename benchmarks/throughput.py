@@ -33,6 +33,7 @@ PEERS = {
     "peer_compiled": {"compiled": True},
     "default_transformers": {"half": False, "grouped": False},
 }
+TUNED_PEERS = [name for name in PEERS if name != "default_transformers"]
 
 Predict = Callable[[int, pd.DataFrame], np.ndarray]
 # (steps in the whole recipe, a step that returns its number of examples, what makes the predictor)
@@ -101,9 +102,7 @@ class Runner:
         started_at = time.perf_counter()
         study, _ = load_study(work.study, [*work.changes, f"recipe.encoder={work.encoder}"])
         dataset = prepare(study.tasks, study.split)
-        self.spec = spec = ModelSpec.of(
-            study.fixed, {task: data.task for task, data in dataset.tasks.items()}
-        )
+        self.spec = spec = ModelSpec.of(study.fixed, dataset.definitions)
         planned, self.step, self.predictor = (
             ours(spec, dataset) if name == "ours" else stock(spec, dataset, name)
         )
@@ -189,7 +188,7 @@ def main() -> None:
     }
     work = Work(options.study, options.encoder, options.steps, options.rows, options.set)
     run |= measure(work, ["ours", *options.peers])
-    if tuned := [run[name] for name in options.peers if name != "default_transformers"]:
+    if tuned := [run[name] for name in options.peers if name in TUNED_PEERS]:
         run["ratio_to_best_peer"] = {
             kind: round(run["ours"][kind]["mean"] / max(peer[kind]["mean"] for peer in tuned), 2)
             for kind in ("train", "predict")

@@ -19,6 +19,7 @@ from tunesemble.core.task import Task
 
 ROLES = ("train", "dev", "holdout")
 MAX_CLASSES = 5_000
+SAMPLE_ROWS = 2_000
 # In a dev or holdout file, a few rows of classes that train lacks are a long tail. More are a mistake.
 LINES_SHOWN = 10
 
@@ -36,10 +37,19 @@ class TaskData:
     fingerprint: dict[str, str]
     facts: dict[str, Any]
 
+    @property
+    def sample(self) -> pd.DataFrame:
+        """Of train. Rows are sorted by a hash, so the first ones are a fair sample."""
+        return self.train.head(SAMPLE_ROWS)
+
 
 @dataclass(frozen=True)
 class Dataset:
     tasks: dict[str, TaskData]
+
+    @property
+    def definitions(self) -> dict[str, Task]:
+        return {name: data.task for name, data in self.tasks.items()}
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from tunesemble.core.task import Task
 
 __all__ = ["Source", "read_labelled", "stream_unlabelled"]
 
+CHUNK_ROWS = 20_000  # are predicted at a time
 TEXT_COLUMNS = ("text_a", "text_b")
 
 
@@ -41,7 +42,7 @@ def read_labelled(source: Source, task: Task, encoding: str = "utf-8") -> tuple[
 
 
 def stream_unlabelled(
-    source: Source, task: Task, encoding: str = "utf-8", chunk_rows: int = 20_000
+    source: Source, task: Task, encoding: str = "utf-8", chunk_rows: int = CHUNK_ROWS
 ) -> Iterator[pd.DataFrame]:
     """The id and text of every row, in input order, at most `chunk_rows` at a time."""
     first_row = 1

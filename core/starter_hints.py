@@ -8,7 +8,7 @@ import numpy as np
 from tunesemble.core.dataset import TaskData
 from tunesemble.core.examples import TEXT_COLUMNS
 from tunesemble.core.recipe import Recipe
-from tunesemble.core.starter_columns import SAMPLE_ROWS, count_words
+from tunesemble.core.starter_columns import count_words
 
 TOKENS_PER_WORD = 1.3
 ENOUGH_STEPS, MOST_EPOCHS = 1000, 10
@@ -22,8 +22,7 @@ FOREIGN = re.compile(
 
 
 def _sample(data: TaskData) -> list[str]:
-    rows = data.train.head(SAMPLE_ROWS).filter(TEXT_COLUMNS)  # sorted by a hash, so this is a fair sample
-    return [" ".join(texts) for texts in rows.itertuples(index=False)]
+    return [" ".join(texts) for texts in data.sample.filter(TEXT_COLUMNS).itertuples(index=False)]
 
 
 def is_foreign(data: TaskData) -> bool:

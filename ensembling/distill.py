@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ def train_student(
     store_tokens(folder, pretrained)
     data = read_encoded(folder, spec, "train")
     taught = [
-        replace(split, targets=teacher.combined(task.name, folder.examples(task.name, "train")))
+        replace(split, targets=teacher.committee(task.name).predict(folder.examples(task.name, "train")))
         for task, split in zip(spec.tasks, data, strict=True)
     ]
     trainer = Trainer(spec, pretrained, taught, best_device())
@@ -99,9 +98,7 @@ def distill(
         student = write_export(
             folder, DISTILLED, selection, {"student": model}, lambda _, task: predictions[task], finish
         )
-    baselines: Baselines = {
-        name: {"ensemble": partial(lambda task, rows, _: teacher.scorable(task, rows), name)} for name in dev
-    }
+    baselines: Baselines = {name: {"ensemble": teacher.scorable_committee(name)} for name in dev}
     opened = open_holdout(folder, student, baselines) if holdout else {}
     summary = folder.storage.read_json("summary.json")
     return {
@@ -135,8 +132,8 @@ def _alone(predictions: np.ndarray, dev: pd.DataFrame, metric: str) -> Ensemble:
 
 
 def _seconds(export: Export, task: str, examples: pd.DataFrame) -> float:
-    sample = examples[:1000]
-    export.combined(task, sample)  # Loading and first use of a shape are paid once, so they are left out.
+    committee, sample = export.committee(task), examples[:1000]
+    committee.predict(sample)  # Loading and first use of a shape are paid once, so they are left out.
     started = time.perf_counter()
-    export.combined(task, sample)
+    committee.predict(sample)
     return time.perf_counter() - started

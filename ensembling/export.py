@@ -12,6 +12,7 @@ from tunesemble.core.predictions import read_predictions
 from tunesemble.core.storage import Storage, StorageError
 from tunesemble.core.stored_model import StoredModel
 from tunesemble.core.token_store import tokenizer_file
+from tunesemble.ensembling.committee import member_predictions
 from tunesemble.ensembling.selection import members_of
 from tunesemble.ensembling.serving import EXPORT_MANIFEST, Export, member_file
 
@@ -93,10 +94,8 @@ def _portable(model: StoredModel) -> dict[str, Any]:
 def _prove(export: Export, folder: StudyFolder, recorded: Recorded) -> None:
     """Catches a wrong checkpoint and misaligned rows, either of which would turn a good score into chance."""
     for name, task in export.tasks.items():
-        members = export.manifest["tasks"][name]["members"]
-        for member, fresh in zip(
-            members, export.member_predictions(name, folder.examples(name, "dev")), strict=True
-        ):
+        made = member_predictions(name, export.committee(name).members, folder.examples(name, "dev"))
+        for member, fresh in zip(export.manifest["tasks"][name]["members"], made, strict=True):
             gaps = np.abs(fresh - recorded(member, name)).reshape(len(fresh), -1).max(1) / task.std
             if not (gaps.mean() <= MEAN_TOLERANCE and gaps.max() <= ROW_TOLERANCE):
                 raise RunError(

@@ -89,7 +89,7 @@ def fit_tasks(
 
 def default_members(problem: Problem, max_members: int) -> list[str]:
     """The default combiner's choice, at a small part of a contest's cost."""
-    sample, usable = _read_sample(problem, seed=0)
+    sample, usable = _read_sample(replace(problem, groups=None), seed=0)  # it makes no folds
     blend = fit_among(DEFAULT, sample.of_models(usable), usable, max_members)
     return [problem.names[member] for member in blend.members]
 

@@ -1,7 +1,6 @@
 """What greedy selection minimises, computed for every candidate at once."""
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 
@@ -29,13 +28,16 @@ def metric_loss(sample: Sample) -> Loss:
 def _in_chunks(outputs: np.ndarray, loss_of_sums: Callable[[np.ndarray, int], np.ndarray]) -> Loss:
     """`loss_of_sums` takes each candidate's outputs plus those picked, and the number of terms."""
     step = max(1, CHUNK_VALUES // outputs.shape[1])
-
-    @lru_cache(maxsize=1)  # each round extends the picks of the one before
-    def sum_of(picks: tuple[int, ...]) -> np.ndarray | float:
-        return sum_of(picks[:-1]) + outputs[picks[-1]] if picks else 0.0
+    summed: list[int] = []
+    picked = np.zeros_like(outputs[0])
 
     def loss(picks: list[int], candidates: np.ndarray) -> np.ndarray:
-        picked = sum_of(tuple(picks))
+        if picks[: len(summed)] != summed:  # mostly a round extends the picks of the one before
+            summed.clear()
+            picked.fill(0)
+        for model in picks[len(summed) :]:
+            summed.append(model)
+            np.add(picked, outputs[model], out=picked)
         losses = np.empty(len(candidates))
         for start in range(0, len(candidates), step):
             sums = outputs[candidates[start : start + step]]

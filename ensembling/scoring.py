@@ -1,24 +1,21 @@
 """The only code that reads the sealed rows. It takes a finished export, so no choice can depend on them."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from tunesemble.core.folder import StudyFolder
 from tunesemble.core.records import first_baseline, kept_checkpoints
 from tunesemble.core.storage import file_name
 from tunesemble.core.stored_model import StoredModel
+from tunesemble.ensembling.committee import Committee, chunks, predict_together
 from tunesemble.ensembling.prediction_files import open_text, write_csv
 from tunesemble.ensembling.serving import Export, compared, scored
 from tunesemble.ensembling.thresholds import recentre
 
-# (the holdout, the export's members' predictions for it by name) -> a baseline's predictions
-Predictor = Callable[[pd.DataFrame, dict[str, np.ndarray]], np.ndarray]
-# task -> baseline's name -> its predictor
-Baselines = dict[str, dict[str, Predictor]]
+# task -> baseline's name -> what predicts for it
+Baselines = dict[str, dict[str, Committee]]
 
 
 def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
@@ -44,16 +41,11 @@ def open_holdout(folder: StudyFolder, export: Export, baselines: Baselines) -> d
     folder.storage.write_json(file, opening)
     scores = {}
     for name, holdout in holdouts.items():
-        task, ensemble = export.tasks[name], export.ensembles[name]
-        outputs = export.member_predictions(name, holdout)
-        predictions = ensemble.scorable(ensemble.combine(outputs))
-        made = dict(zip(export.manifest["tasks"][name]["members"], outputs, strict=True))
-        scores[name] = {
-            "holdout": scored(task, predictions, holdout),
-            **{
-                baseline: compared(task, predictions, predict(holdout, made), holdout)
-                for baseline, predict in baselines[name].items()
-            },
+        committees = [export.scorable_committee(name), *baselines[name].values()]
+        predictions, *rivals = predict_together(committees, holdout)
+        scores[name] = {"holdout": scored(export.tasks[name], predictions, holdout)} | {
+            baseline: compared(export.tasks[name], predictions, rival, holdout)
+            for baseline, rival in zip(baselines[name], rivals, strict=True)
         }
     folder.storage.write_json(file, opening | {"tasks": scores})
     return scores
@@ -64,13 +56,9 @@ def search_baselines(folder: StudyFolder, selection: dict[str, Any]) -> Baseline
     trials = folder.trials()
     kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(trials)}
 
-    def predictor(name: str, task: str, threshold: float | None) -> Predictor:
-        def predict(examples: pd.DataFrame, made: dict[str, np.ndarray]) -> np.ndarray:
-            if name not in made:
-                made[name] = StoredModel.of_checkpoint(folder, kept[name]).predict(task, examples)
-            return recentre(made[name], threshold)
-
-        return predict
+    def alone(name: str, task: str, threshold: float | None) -> Committee:
+        model = StoredModel.of_checkpoint(folder, kept[name])
+        return Committee(task, [model], lambda made: recentre(made[0], threshold))
 
     baselines: Baselines = {}
     for task, entry in selection["tasks"].items():
@@ -80,9 +68,7 @@ def search_baselines(folder: StudyFolder, selection: dict[str, Any]) -> Baseline
             "first_trial": (first.name if first else "", None),
         }
         baselines[task] = {
-            role: predictor(name, task, threshold)
-            for role, (name, threshold) in wanted.items()
-            if name in kept
+            role: alone(name, task, threshold) for role, (name, threshold) in wanted.items() if name in kept
         }
     return baselines
 
@@ -94,6 +80,5 @@ def predict_tests(folder: StudyFolder, export: Export) -> None:
         folder.storage.remove(file)
     for name in export.tasks:
         if (test := _sealed(folder, name, "test")) is not None:
-            chunks = (test[start : start + 20_000] for start in range(0, len(test), 20_000))
             with folder.storage.creating(files[name]) as draft, open_text(draft) as opened:
-                write_csv((export.predict_examples(name, chunk) for chunk in chunks), opened)
+                write_csv((export.predict_examples(name, chunk) for chunk in chunks(test)), opened)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tunesemble.core.storage import Storage
 from tunesemble.core.stored_model import StoredModel
 from tunesemble.core.tables import Source
 from tunesemble.core.task import Task
-from tunesemble.core.tokens import Ragged
+from tunesemble.ensembling.committee import Committee, predict_together
 from tunesemble.ensembling.ensemble import Ensemble
 
 EXPORT_MANIFEST = "export.json"
@@ -80,30 +80,22 @@ class Export:
 
     def predict_examples(self, task: str, examples: pd.DataFrame) -> pd.DataFrame:
         known, ensemble = self.tasks[task], self.ensembles[task]
-        combined = ensemble.combine(self.member_predictions(task, examples))
+        combined = self.committee(task).predict(examples)
         table = pd.DataFrame({"id": examples["id"].to_numpy(), "prediction": ensemble.decide(combined)})
         if not known.classes:
             return table
         table["prediction"] = class_values(known)[table["prediction"]]
         return table.join(pd.DataFrame(combined, columns=probability_columns(known)))
 
-    def member_predictions(self, task: str, examples: pd.DataFrame) -> np.ndarray:
-        tokens: dict[str, list[Ragged]] = {}
-        return np.stack(
-            [
-                self.members[name].predict(task, examples, tokens)
-                for name in self.manifest["tasks"][task]["members"]
-            ]
-        )
+    def committee(self, task: str) -> Committee:
+        """Predicts probabilities or scores."""
+        members = [self.members[name] for name in self.manifest["tasks"][task]["members"]]
+        return Committee(task, members, self.ensembles[task].combine)
 
-    def combined(self, task: str, examples: pd.DataFrame, chunk_rows: int = 20_000) -> np.ndarray:
-        chunks = (examples[start : start + chunk_rows] for start in range(0, len(examples), chunk_rows))
-        return np.concatenate(
-            [self.ensembles[task].combine(self.member_predictions(task, chunk)) for chunk in chunks]
-        )
-
-    def scorable(self, task: str, examples: pd.DataFrame) -> np.ndarray:
-        return self.ensembles[task].scorable(self.combined(task, examples))
+    def scorable_committee(self, task: str) -> Committee:
+        """Predicts what to hand to a metric."""
+        ensemble = self.ensembles[task]
+        return replace(self.committee(task), combine=lambda made: ensemble.scorable(ensemble.combine(made)))
 
     def evaluate(
         self, data: Source, task: str | None = None, against: "Export | None" = None, encoding: str = "utf-8"
@@ -115,11 +107,12 @@ class Export:
                 f"The two exports mean different things by {known.name!r}: their classes or texts differ."
             )
         examples, skipped, unknown = read_labelled(data, known, encoding)
-        predictions = self.scorable(known.name, examples)
+        committees = [export.scorable_committee(known.name) for export in (self, against) if export]
+        predictions, *rival = predict_together(committees, examples)
         result = {"metric": known.metric, **scored(known, predictions, examples)}
         result |= {"skipped": skipped, "unknown_classes": unknown}
-        if against:
-            result["against"] = compared(known, predictions, against.scorable(known.name, examples), examples)
+        if rival:
+            result["against"] = compared(known, predictions, rival[0], examples)
         return result
 
 

@@ -16,14 +16,12 @@ from tunesemble.core.records import ModelSpec
 from tunesemble.core.study import Study
 from tunesemble.core.tokens import Sequences, load_vocabulary
 
-SAMPLE_ROWS = 1000
-
 
 def preflight(
     study: Study, dataset: Dataset, specimens: Sequence[ModelSpec], trials: int | None
 ) -> dict[str, Any]:
     """`specimens` are recipes that the search may run."""
-    tasks = {name: data.task for name, data in dataset.tasks.items()}
+    tasks = dataset.definitions
     # The recipe that cuts most: the shortest limit, on pairs as one sequence.
     tightest = min(specimens, key=lambda spec: (spec.recipe.max_length, spec.recipe.pairs != "cross"))
     checkpoint_bytes = 2 * max(spec.architecture.parameters for spec in specimens)
@@ -84,9 +82,8 @@ def _lengths(data: TaskData, spec: ModelSpec) -> dict[str, Any]:
         doubtful = sides(examples[~vocabulary.surely_fits(examples, limit)])
         return int((doubtful[0].truncated | doubtful[-1].truncated).sum())
 
-    sample = data.train.head(SAMPLE_ROWS)  # Sorted by a hash, so this is a fair one.
     return {
         "max_length": limit,
-        "mean_tokens": sum(float(side.tokens.lengths.mean()) for side in sides(sample)),
+        "mean_tokens": sum(float(side.tokens.lengths.mean()) for side in sides(data.sample)),
         "truncated": {"train": truncated(data.train), "dev": truncated(data.dev)},
     }

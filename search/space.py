@@ -46,8 +46,8 @@ class Space:
 
     @classmethod
     def of_dataset(cls, study: Study, dataset: Dataset) -> "Space":
-        tasks = {name: data.task for name, data in dataset.tasks.items()}
-        return cls(study, tasks, {name: len(data.train) for name, data in dataset.tasks.items()})
+        rows = {name: len(data.train) for name, data in dataset.tasks.items()}
+        return cls(study, dataset.definitions, rows)
 
     def _tidy(self, key: str, dimension: Dimension) -> Dimension:
         """Puts choices in the form that a recorded recipe has, and refuses names that mean nothing."""

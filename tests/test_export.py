@@ -22,6 +22,7 @@ from support import command, make_tables, snapshot
 import tunesemble
 from tunesemble import InputError, RunError
 from tunesemble.core.processes import end_descendants
+from tunesemble.core.stored_model import StoredModel
 
 FRESH = make_tables(60, seed=7)
 
@@ -95,6 +96,23 @@ def test_a_shared_member_is_stored_once_and_each_new_ensemble_counts_an_opening(
     assert (result["score"], result["against"]["score"]) == pytest.approx(scores)
     gain = result["against"]["gain"]
     assert gain["low"] < gain["score"] == pytest.approx(scores[0] - scores[1])
+
+
+def test_a_comparison_goes_in_chunks_and_a_shared_member_predicts_once(finished, monkeypatch):
+    export = finished / "export"
+    whole = tunesemble.evaluate(export, FRESH["score"], "score")
+    calls, predict = [], StoredModel.predict
+
+    def counted(model, task, examples, tokens):
+        calls.append(len(examples))
+        return predict(model, task, examples, tokens)
+
+    monkeypatch.setattr("tunesemble.ensembling.committee.CHUNK_ROWS", 25)
+    monkeypatch.setattr(StoredModel, "predict", counted)
+    result = tunesemble.evaluate(export, FRESH["score"], "score", against=export)
+    members = len(read_json(export / "export.json")["tasks"]["score"]["members"])
+    assert calls == [25] * 2 * members + [10] * members
+    assert result["score"] == result["against"]["score"] == pytest.approx(whole["score"])
 
 
 def test_predict_and_evaluate_from_the_command_line(finished, tmp_path):
