@@ -1,19 +1,23 @@
 """What the sampler, the pruner and the per-task turns each earn, replayed on recorded learning curves.
 
-    tunesemble search STUDY --out DIR --set search.sampler=random --set search.prune=false
+    tunesemble search STUDY --out DIR --set search='{prune: false, trials: 22, sampler: random}'
+    tunesemble search STUDY --out DIR --set search='{prune: false, trials: 43}'
     python benchmarks/replay.py DIR
 
 The real proposer and pruner run, but instead of being trained, a proposal takes the nearest recorded trial
-that is still unused and pays its recorded time. Each replay has a share of the recorded time. It sees a
-random half of dev, and its greedy ensemble is scored on the other half.
+that is still unused and pays its recorded time. So the recording needs both random and guided trials. A
+replay sees a random half of dev, and its greedy ensemble is scored on the other half: after all of its
+trials, and at the time when the quickest variant ended.
 """
 
 import argparse
 import json
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -26,6 +30,7 @@ from tunesemble.ensembling import COMBINERS
 from tunesemble.ensembling.sample import Sample
 from tunesemble.search.proposer import Proposer
 from tunesemble.search.pruning import reason_to_prune
+from tunesemble.search.sampler import Sampler
 from tunesemble.search.space import Space
 
 VARIANTS = ("all", "no_sampler", "no_inheritance", "no_pruner", "no_turns")
@@ -71,72 +76,90 @@ def distance(space: Space, wanted: dict[str, Any], recorded: dict[str, Any]) -> 
     return total
 
 
-def replay(recording: Recording, variant: str, seed: int, seconds: float, seen: dict) -> list[Trial]:
+def replay(recording: Recording, variant: str, seed: int, count: int, seen: dict) -> list[Trial]:
+    """A checkpoint's `created` is the time spent on training and scoring up to it."""
     sampler = "random" if variant == "no_sampler" else "tpe"
     study = recording.folder.study
-    search = study.search.model_copy(
-        update={"sampler": sampler, "seed": 1000 * seed, "trials": None, "time": 1}
-    )
+    search = study.search.model_copy(update={"sampler": sampler, "seed": 1000 * seed, "trials": count})
     space = Space(study.model_copy(update={"search": search}), recording.folder.tasks, recording.train_rows)
     proposer, unused, trials, clock = Proposer(space), list(recording.trials), [], 0.0
-    if variant == "no_inheritance":
-        proposer.sampler.inherited_share = 0
     if variant == "no_turns":
         proposer.sampler.turns = [None]
-    while unused and (proposal := proposer.next(trials)):
-        nearest = min(unused, key=lambda trial: distance(space, proposal.chosen, trial.proposal.chosen))
-        unused.remove(nearest)
-        trials.append(trial := Trial(proposal.model_copy(update={"spec": nearest.spec})))
-        for checkpoint in nearest.checkpoints:
-            if (clock := clock + recording.seconds(checkpoint)) > seconds:
-                return trials
-            scores = {
-                n: recording.score(n, recording.outputs(checkpoint, n), seen[n]) for n in checkpoint.scores
-            }
-            trial.checkpoints.append(checkpoint.model_copy(update={"scores": scores, "created": clock}))
-            if variant != "no_pruner" and reason_to_prune(trial, trials):
-                trial.outcome = Outcome(state="pruned")
-                break
-        trial.outcome = trial.outcome or Outcome(state="complete")
+    with patch(f"{Sampler.__module__}.INHERITED_SHARE", 0) if variant == "no_inheritance" else nullcontext():
+        while unused and (proposal := proposer.next(trials)):
+            nearest = min(unused, key=lambda trial: distance(space, proposal.chosen, trial.proposal.chosen))
+            unused.remove(nearest)
+            trials.append(trial := Trial(proposal.model_copy(update={"spec": nearest.spec})))
+            for checkpoint in nearest.checkpoints:
+                clock += recording.seconds(checkpoint)
+                scores = {
+                    n: recording.score(n, recording.outputs(checkpoint, n), seen[n])
+                    for n in checkpoint.scores
+                }
+                trial.checkpoints.append(checkpoint.model_copy(update={"scores": scores, "created": clock}))
+                if variant != "no_pruner" and reason_to_prune(trial, trials):
+                    trial.outcome = Outcome(state="pruned")
+                    break
+            trial.outcome = trial.outcome or Outcome(state="complete")
     return trials
 
 
-def unseen_score(recording: Recording, trials: list[Trial], name: str, seen: np.ndarray) -> float:
+def unseen_score(recording: Recording, made: list[Checkpoint], name: str, seen: np.ndarray) -> float:
     outputs = np.stack(
-        [recording.outputs(c, name) for t in trials for c in t.checkpoints if name in c.scores]
+        [recording.outputs(checkpoint, name) for checkpoint in made if name in checkpoint.scores]
     )
     metric = METRICS[recording.folder.tasks[name].metric]
     sample = Sample(outputs[:, seen], recording.labels[name][seen], metric, np.arange(seen.sum()), 0)
     return metric.sign * recording.score(name, COMBINERS["greedy"].fit(sample, 5).apply(outputs), ~seen)
 
 
+def compare(recording: Recording, seed: int, count: int) -> dict[str, dict[str, float]]:
+    """Each variant's figures, on the same halves of dev."""
+    random = np.random.default_rng(seed)
+    seen = {name: random.random(len(labels)) < 0.5 for name, labels in recording.labels.items()}
+    made = {
+        variant: [c for trial in replay(recording, variant, seed, count, seen) for c in trial.checkpoints]
+        for variant in VARIANTS
+    }
+    quickest = min(checkpoints[-1].created for checkpoints in made.values())
+
+    def mean_score(checkpoints: list[Checkpoint]) -> float:
+        return fmean(unseen_score(recording, checkpoints, name, rows) for name, rows in seen.items())
+
+    return {
+        variant: {
+            "seconds": checkpoints[-1].created,
+            "score": mean_score(checkpoints),
+            "score_at_equal_time": mean_score([c for c in checkpoints if c.created <= quickest]),
+        }
+        for variant, checkpoints in made.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder")
-    parser.add_argument("--share", type=float, default=0.33, help="of the recorded time, for each replay")
-    parser.add_argument("--replays", type=int, default=40)
+    parser.add_argument("--trials", type=int, default=16, help="in each replay")
+    parser.add_argument("--replays", type=int, default=100)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "replay.json")
     options = parser.parse_args()
 
     recording = Recording(options.folder)
-    seconds = options.share * sum(recording.seconds(c) for t in recording.trials for c in t.checkpoints)
-    scores, counts = (np.zeros((len(VARIANTS), options.replays)) for _ in range(2))
-    for seed in range(options.replays):
-        random = np.random.default_rng(seed)
-        seen = {name: random.random(len(labels)) < 0.5 for name, labels in recording.labels.items()}
-        for place, variant in enumerate(VARIANTS):
-            trials = replay(recording, variant, seed, seconds, seen)
-            scores[place, seed] = fmean(unseen_score(recording, trials, n, seen[n]) for n in seen)
-            counts[place, seed] = len(trials)
-    results: dict[str, Any] = {"recorded_trials": len(recording.trials), "replays": options.replays}
-    for variant, own, count in zip(VARIANTS, scores, counts, strict=True):
-        change = own - scores[0]
-        results[variant] = {
-            "trials": round(count.mean(), 1),
-            "mean_score": round(own.mean(), 4),
-            "change": round(change.mean(), 4),
-            "standard_error": round(change.std(ddof=1) / len(change) ** 0.5, 4),
-        }
+    runs = [compare(recording, seed, options.trials) for seed in range(options.replays)]
+    results: dict[str, Any] = {
+        "recorded_trials": len(recording.trials),
+        "trials": options.trials,
+        "replays": len(runs),
+    }
+    for variant in VARIANTS:
+        results[variant] = {}
+        for figure in runs[0][variant]:
+            own, whole = (np.array([run[name][figure] for run in runs]) for name in (variant, "all"))
+            results[variant][figure] = {
+                "mean": round(own.mean(), 4),
+                "change": round((own - whole).mean(), 4),
+                "standard_error": round((own - whole).std(ddof=1) / len(runs) ** 0.5, 4),
+            }
         print(variant, json.dumps(results[variant]))
     options.out.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -22,7 +22,7 @@ RANDOM_TRIALS = 4
 # Optuna copies each trial that it hears of. TPE calls at most 25 good, and weighs old bad ones little.
 BEST_TRIALS, LATEST_TRIALS = 25, 150
 # With a few dozen trials, TPE mostly keeps away from all that it has seen, the good with the bad.
-INHERITED_SHARE = 0.5
+INHERITED_SHARE = 0.75
 STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
@@ -52,7 +52,6 @@ class Sampler:
         self.tasks = [name for name in space.tasks if any(name in subset for subset in self.subsets)]
         has_mean = len(self.tasks) > 1 and any(len(subset) == len(self.tasks) for subset in self.subsets)
         self.turns: list[str | None] = [*([None] if has_mean else []), *self.tasks]
-        self.inherited_share = INHERITED_SHARE
         self._searched: dict[int, Values] = {}
 
     def _aims(self, turn: str | None) -> list[str]:
@@ -142,7 +141,7 @@ class Sampler:
         return {
             key: index
             for key, index in (best.params.items() if best else ())
-            if isinstance(self.space.dimensions[key], Choices) and generator.random() < self.inherited_share
+            if isinstance(self.space.dimensions[key], Choices) and generator.random() < INHERITED_SHARE
         }
 
 

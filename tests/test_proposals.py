@@ -135,7 +135,7 @@ def test_proposals_stay_near_the_best_trial_before_tpe_has_learnt_anything(space
         proposed = [next(Sampler(space).candidates(trials, "topic", number)) for number in range(100)]
         return proposed.count({"batch_size": 7}) / len(proposed)
 
-    assert share_like_the_best("random") < 0.1 and 0.35 < share_like_the_best("tpe") < 0.65
+    assert share_like_the_best("random") < 0.1 and 0.6 < share_like_the_best("tpe") < 0.9
 
 
 def test_macro_f1_brings_balanced_classes_into_the_search(space_of):
