@@ -1,13 +1,16 @@
+# Any Python will do here: it only installs uv, which finds or fetches the one in .python-version.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+UV := build/uv/bin/uv
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt
+EDITABLE := --editable '.[dev]' --config-settings-package tunesemble:editable_mode=strict
 # The editable install links each file, so it is redone when a folder gains or loses one.
-PACKAGE_FOLDERS := app app/sample core ensembling reports search
+PACKAGE_FOLDERS := $(shell find app core ensembling reports search -type d -not -name __pycache__)
 STUDY := examples/cs224n.yaml
 MINILM := sentence-transformers/all-MiniLM-L6-v2
 
-.PHONY: install demo test bench lint format
+.PHONY: install demo test test-quick bench lint format constraints
 
 install: $(VENV)/linked
 
@@ -15,7 +18,10 @@ demo: install
 	$(BIN)/tunesemble demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 -m 'not slow'
 
 # Needs the course's files in examples/data, and about 35 minutes of a quiet machine.
 bench: install build/peer/bin/python
@@ -28,10 +34,10 @@ bench: install build/peer/bin/python
 	$(BIN)/python benchmarks/time_to_score.py $(STUDY) --seconds 180 --autogluon build/peer/bin/python
 
 # AutoGluon needs an older pandas, so it has an environment of its own.
-build/peer/bin/python:
-	$(PYTHON) -m venv build/peer
-	build/peer/bin/pip install --quiet autogluon.core==1.6.3
-	build/peer/bin/pip install --quiet --no-deps --editable .
+build/peer/bin/python: | $(UV)
+	$(UV) venv --quiet build/peer
+	$(UV) pip install --quiet --python $@ autogluon.core==1.6.3
+	$(UV) pip install --quiet --python $@ --no-deps --editable .
 
 lint: install
 	$(BIN)/ruff check .
@@ -42,11 +48,18 @@ format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-$(VENV)/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) --editable '.[dev]' --config-settings editable_mode=strict
-	touch $@
+# Moves every library to its newest release that the others allow.
+constraints: | $(UV)
+	$(UV) pip compile --quiet pyproject.toml --extra dev --upgrade --no-header --no-annotate \
+		--python-version $$(cat .python-version) --output-file constraints.txt
 
-$(VENV)/linked: $(VENV)/installed $(PACKAGE_FOLDERS)
-	$(PIP) --no-deps --editable . --config-settings editable_mode=strict
+$(UV):
+	$(PYTHON) -m venv build/uv
+	build/uv/bin/pip install --quiet uv==0.14.0
+
+$(VENV)/pyvenv.cfg: .python-version | $(UV)
+	$(UV) venv --quiet --clear $(VENV)
+
+$(VENV)/linked: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt $(PACKAGE_FOLDERS) | $(UV)
+	$(INSTALL) $(EDITABLE) --reinstall-package tunesemble
 	touch $@

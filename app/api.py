@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tunesemble.core.study_file import Changes, StudySource
-    from tunesemble.core.tables import Source
-    from tunesemble.ensembling.serving import Data, Export
+    from tunesemble.core.config.study_file import Changes, StudySource
+    from tunesemble.core.data.tables import Source
+    from tunesemble.ensembling.export.serving import Data, Export
 
 __all__ = [
     "check",
@@ -50,7 +50,7 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
     from tunesemble.reports.preflight import preflight
 
     plan = Plan(study, out, set)
-    result = preflight(plan.study, plan.dataset, plan.space.specimens, plan.space.planned_trials())
+    result = preflight(plan.study, plan.dataset, plan.space.sample_specs, plan.space.planned_trials())
     return result | {"space": list(plan.space.dimensions)}
 
 
@@ -115,15 +115,15 @@ def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dic
 
 def report(folder: Location) -> str:
     """Write report.html and its tables for a study, finished or not, and return the page's location."""
-    from tunesemble.core.folder import StudyFolder
-    from tunesemble.reports.page import write_report
+    from tunesemble.core.store.folder import StudyFolder
+    from tunesemble.reports.html.page import write_report
 
     return write_report(StudyFolder(folder))
 
 
 def status(folder: Location) -> dict[str, Any]:
     """The trials so far and each task's leader."""
-    from tunesemble.core.folder import StudyFolder
+    from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.status import study_status
 
     return study_status(StudyFolder(folder))
@@ -131,15 +131,15 @@ def status(folder: Location) -> dict[str, Any]:
 
 def ui(folder: Location, *, port: int = 5000, browser: bool = False) -> None:
     """Serve the MLflow UI on this study, on loopback, until interrupted."""
-    from tunesemble.core.folder import StudyFolder
-    from tunesemble.reports.mlflow_ui import serve_ui
+    from tunesemble.core.store.folder import StudyFolder
+    from tunesemble.reports.tracking.ui import serve_ui
 
     serve_ui(StudyFolder(folder), port, browser)
 
 
 def load(export: Location) -> Export:
     """An exported ensemble, with `predict` and `evaluate`."""
-    from tunesemble.ensembling.serving import Export
+    from tunesemble.ensembling.export.serving import Export
 
     return Export(export)
 

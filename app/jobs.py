@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tunesemble.api import Location
-    from tunesemble.core.study_file import Changes, StudySource
-    from tunesemble.search.job_client import JobClient
+    from tunesemble.core.config.study_file import Changes, StudySource
+    from tunesemble.search.jobs.client import JobClient
 
 __all__ = ["list", "logs", "pull", "status", "stop", "submit"]
 
 
 def _connect(address: str | None) -> JobClient:
-    from tunesemble.search.job_client import JobClient
+    from tunesemble.search.jobs.client import JobClient
 
     return JobClient(address)
 
@@ -39,11 +39,11 @@ def submit(
 
     `out` is a bucket or a path on the cluster. With `wait`, return only when the job has ended.
     """
-    from tunesemble.core.study_file import load_study
+    from tunesemble.core.config.study_file import load_study
     from tunesemble.pipeline import Plan
     from tunesemble.reports.terminal import say
-    from tunesemble.search.jobs import describe_job, folder_on_cluster, refuse_unwise, send, watch
-    from tunesemble.search.parcel import pack
+    from tunesemble.search.jobs.bundle import pack
+    from tunesemble.search.jobs.lifecycle import describe_job, folder_on_cluster, refuse_unwise, send, watch
 
     with tempfile.TemporaryDirectory() as scratch:
         settings, frames = load_study(study, set)
@@ -63,14 +63,14 @@ def submit(
 
 def list(*, address: str | None = None) -> builtins.list[dict[str, Any]]:
     """Every search submitted to the cluster, oldest first."""
-    from tunesemble.search.jobs import describe_job
+    from tunesemble.search.jobs.lifecycle import describe_job
 
     return [describe_job(details) for details in _connect(address).searches()]
 
 
 def status(job: str | None = None, *, address: str | None = None) -> dict[str, Any]:
     """The job's state, its study folder, and as `progress` the latest count of trials in its log."""
-    from tunesemble.search.jobs import describe_job
+    from tunesemble.search.jobs.lifecycle import describe_job
 
     client = _connect(address)
     result = describe_job(client.search(job))
@@ -80,7 +80,7 @@ def status(job: str | None = None, *, address: str | None = None) -> dict[str, A
 
 def logs(job: str | None = None, *, address: str | None = None, follow: bool = False) -> Iterator[str]:
     """The log's lines so far; with `follow`, until the job ends."""
-    from tunesemble.search.jobs import follow as follow_log
+    from tunesemble.search.jobs.lifecycle import follow as follow_log
 
     client = _connect(address)
     name = str(client.search(job).submission_id)
@@ -89,7 +89,7 @@ def logs(job: str | None = None, *, address: str | None = None, follow: bool = F
 
 def stop(job: str, *, address: str | None = None) -> dict[str, Any]:
     """Stop the job and wait until it has. Submitting the study again resumes it."""
-    from tunesemble.search.jobs import describe_job, wait_for_end
+    from tunesemble.search.jobs.lifecycle import describe_job, wait_for_end
 
     client = _connect(address)
     client.stop_job(str(client.search(job).submission_id))
@@ -104,8 +104,8 @@ def pull(
 
     A bucket's URL in place of `job` needs no cluster.
     """
-    from tunesemble.search.jobs import describe_job, fetch
-    from tunesemble.search.results import copy_results, receiving
+    from tunesemble.search.jobs.lifecycle import describe_job, fetch
+    from tunesemble.search.jobs.results import copy_results, receiving
 
     client = None if job and "://" in job else _connect(address)
     folder = describe_job(client.search(job))["folder"] if client else str(job)

@@ -8,21 +8,22 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from tunesemble.core.dataset import prepare
+from tunesemble.core.config.study_file import Changes, StudySource, load_study
+from tunesemble.core.data.dataset import prepare
 from tunesemble.core.errors import RunError
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.folder_setup import refuse_unusable, set_up
-from tunesemble.core.lease import Lease
-from tunesemble.core.pretrained import Pretrained, find_pretrained
-from tunesemble.core.records import ModelSpec, Proposal, next_number
-from tunesemble.core.storage import Storage, file_name
-from tunesemble.core.study_file import Changes, StudySource, load_study
-from tunesemble.core.token_store import store_tokens
+from tunesemble.core.models.pretrained import Pretrained, find_pretrained
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.folder_setup import refuse_unusable, set_up
+from tunesemble.core.store.lease import Lease
+from tunesemble.core.store.records import Proposal, next_number
+from tunesemble.core.store.storage import Storage, file_name
+from tunesemble.core.store.token_store import store_tokens
 from tunesemble.ensembling.selection import check_settings, needed_checkpoints, refuse_empty
 from tunesemble.reports.progress import SearchProgress, StatusLine
 from tunesemble.reports.status import best_scores, study_status
 from tunesemble.reports.terminal import number, say
-from tunesemble.reports.tracking import Tracker
+from tunesemble.reports.tracking.tracker import Tracker
 from tunesemble.search.budget import is_late
 from tunesemble.search.retention import enforce_budget
 from tunesemble.search.space import Space
@@ -59,7 +60,7 @@ class Plan:
 
 def train_one(plan: Plan) -> dict[str, Any]:
     from tunesemble.core.hardware import best_device
-    from tunesemble.core.trial import run_trial
+    from tunesemble.core.training.trial import run_trial
 
     spec, rungs = ModelSpec.of(plan.study.fixed, plan.tasks), plan.study.search.checkpoints
     with (
@@ -103,8 +104,8 @@ def train_one(plan: Plan) -> dict[str, Any]:
 
 @contextmanager
 def _searched(plan: Plan) -> Iterator[StudyFolder]:
-    from tunesemble.search.launch import run_search
     from tunesemble.search.proposer import has_work, resumable
+    from tunesemble.search.tune.launch import run_search
 
     space = plan.space
     with plan.opened(space.encoders(), searching=True) as (folder, lease), Tracker(folder):

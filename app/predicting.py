@@ -9,9 +9,9 @@ from typing import TextIO
 import pandas as pd
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.storage import Storage
-from tunesemble.ensembling.prediction_files import open_text, write_csv, write_submission
-from tunesemble.ensembling.serving import Data, Export
+from tunesemble.core.store.storage import Storage
+from tunesemble.ensembling.export.prediction_files import open_text, write_csv, write_submission
+from tunesemble.ensembling.export.serving import Data, Export
 from tunesemble.reports.progress import StatusLine
 
 

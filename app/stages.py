@@ -3,17 +3,17 @@
 import os
 from typing import Any
 
+from tunesemble.core.config.schema import parse
+from tunesemble.core.config.study import Ensembling
+from tunesemble.core.config.study_file import Changes
 from tunesemble.core.errors import InputError
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.lease import Lease
-from tunesemble.core.schema import parse
-from tunesemble.core.study import Ensembling
-from tunesemble.core.study_file import Changes
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.lease import Lease
 from tunesemble.ensembling.selection import SELECTION, check_settings, choose
 from tunesemble.reports.progress import StatusLine
 from tunesemble.reports.summary import SUMMARY, summarise
 from tunesemble.reports.terminal import say
-from tunesemble.reports.tracking import Tracker
+from tunesemble.reports.tracking.tracker import Tracker
 
 Location = str | os.PathLike[str]
 
@@ -33,10 +33,15 @@ def ensemble_only(location: Location, changes: dict[str, Any]) -> dict[str, Any]
 
 
 def export_and_score(folder: StudyFolder, selection: dict[str, Any], holdout: bool) -> dict[str, Any]:
-    from tunesemble.ensembling.export import export_selection
-    from tunesemble.ensembling.scoring import known_scores, open_holdout, predict_tests, search_baselines
+    from tunesemble.ensembling.export.scoring import (
+        known_scores,
+        open_holdout,
+        predict_tests,
+        search_baselines,
+    )
+    from tunesemble.ensembling.export.writing import export_selection
+    from tunesemble.reports.html.page import write_report
     from tunesemble.reports.mlflow_model import add_mlflow_model
-    from tunesemble.reports.page import write_report
 
     say("Exporting the ensemble and checking it against dev.", stderr=True)
     export = export_selection(folder, selection, add_mlflow_model)
@@ -71,8 +76,8 @@ def _current_selection(folder: StudyFolder) -> dict[str, Any]:
 
 
 def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[str, Any]:
-    from tunesemble.ensembling.distill import DISTILLED, distill, student_spec
-    from tunesemble.ensembling.serving import Export
+    from tunesemble.ensembling.export.distill import DISTILLED, distill, student_spec
+    from tunesemble.ensembling.export.serving import Export
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
     folder = StudyFolder(location)

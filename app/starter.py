@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.starter_tasks import propose_tasks
-from tunesemble.core.starter_text import study_text
+from tunesemble.core.starter.tasks import propose_tasks
+from tunesemble.core.starter.text import study_text
 from tunesemble.reports.terminal import say
 
 

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from tunesemble.core.folder import StudyFolder
+from tunesemble.core.store.folder import StudyFolder
 
 REPEATS = 5
 

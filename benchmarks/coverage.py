@@ -11,7 +11,7 @@ import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval
 from tunesemble.core.metrics import METRICS, Metric
-from tunesemble.ensembling.blend import softmax
+from tunesemble.ensembling.combine.blend import softmax
 
 POPULATION = 2_000_000  # rows on which the true scores are measured
 # name: (groups, rows in each)

@@ -30,18 +30,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tunesemble.core.dimensions import Choices, Dimension
-from tunesemble.core.folder import StudyFolder, checkpoint_file, trial_file
-from tunesemble.core.predictions import write_predictions
-from tunesemble.core.records import Checkpoint, Outcome, Proposal
+from tunesemble.core.config.dimensions import Choices, Dimension
+from tunesemble.core.store.folder import StudyFolder, checkpoint_file, trial_file
+from tunesemble.core.store.predictions import write_predictions
+from tunesemble.core.store.records import Checkpoint, Outcome, Proposal
 from tunesemble.ensembling.selection import needed_checkpoints
 from tunesemble.pipeline import Plan
 from tunesemble.reports.progress import SearchProgress, StatusLine
-from tunesemble.reports.tracking import DATABASE, import_mlflow
-from tunesemble.search.launch import TUNE_ENVIRONMENT, end_session
-from tunesemble.search.local_ray import private_ray_environment
-from tunesemble.search.placement import Placement
+from tunesemble.reports.tracking.tracker import DATABASE, import_mlflow
+from tunesemble.search.cluster.placement import Placement
 from tunesemble.search.retention import enforce_budget
+from tunesemble.search.tune.launch import TUNE_ENVIRONMENT, end_session
+from tunesemble.search.tune.local_ray import private_ray_environment
 
 SIZES = (10, 100, 1000)
 WINDOW = 10
@@ -75,8 +75,8 @@ class Simulation:
 
     def __init__(self, study: Path, out: Path) -> None:
         import_mlflow()
-        from tunesemble.reports.mlflow_record import MlflowRecord
-        from tunesemble.search.tuning import Dispatcher
+        from tunesemble.reports.tracking.record import MlflowRecord
+        from tunesemble.search.tune.tuning import Dispatcher
 
         plan = Plan(study, out, ())
         with plan.opened(plan.space.encoders(), searching=False) as (self.folder, _):
@@ -232,7 +232,7 @@ def run_empty_trials(scratch: Path) -> None:
     from ray import tune
     from ray.tune.search import Searcher
 
-    from tunesemble.search.driver import _start_local_ray
+    from tunesemble.search.tune.driver import _start_local_ray
 
     clock = []
 

@@ -28,9 +28,9 @@ import numpy as np
 
 from tunesemble.core.metrics import METRICS
 from tunesemble.ensembling import COMBINERS, fit
-from tunesemble.ensembling.blend import softmax
-from tunesemble.ensembling.greedy import ROUNDS
-from tunesemble.ensembling.sample import Sample
+from tunesemble.ensembling.combine.blend import softmax
+from tunesemble.ensembling.combine.greedy import ROUNDS
+from tunesemble.ensembling.combine.sample import Sample
 
 TASKS = {"sst": "accuracy", "quora": "accuracy", "sts": "pearson"}
 PEER_METRICS = {

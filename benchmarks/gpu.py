@@ -23,13 +23,20 @@ from turns import device_name
 from tunesemble.core.hardware import best_device
 
 ROOT = Path(__file__).parent.parent
-REFERENCE_TESTS = ("encoder", "heads", "recipe", "regularisers", "surgery", "training", "other_device")
+REFERENCE_TESTS = (
+    "tests/core/models",
+    "tests/core/training",
+    "tests/core/config/test_recipe.py",
+    "tests/ensembling/export/test_other_device.py",
+)
 
 
 def reference_tests_pass() -> bool:
-    files = [f"tests/test_{name}.py" for name in REFERENCE_TESTS]
     environment = os.environ | {"TUNESEMBLE_TEST_DEVICE": best_device().type}
-    return subprocess.call([sys.executable, "-m", "pytest", "-q", *files], cwd=ROOT, env=environment) == 0
+    return (
+        subprocess.call([sys.executable, "-m", "pytest", "-q", *REFERENCE_TESTS], cwd=ROOT, env=environment)
+        == 0
+    )
 
 
 def stages(work: Work, peers: list[str], sharers: list[int]) -> Iterator[dict[str, Any]]:

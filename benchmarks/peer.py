@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from tunesemble.core.config.task import Task
 from tunesemble.core.hardware import best_device, compute_dtype
-from tunesemble.core.heads import SCALINGS
-from tunesemble.core.records import ModelSpec
-from tunesemble.core.sampling import plan_steps
-from tunesemble.core.task import Task
+from tunesemble.core.models.heads import SCALINGS
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.training.sampling import plan_steps
 
 # For each side of a pair that is encoded apart, or the only one: each row's token ids and segment ids.
 Sides = list[dict[str, list[list[int]]]]

@@ -26,12 +26,12 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 from safetensors.torch import save_file
 
-from tunesemble.core.dataset import prepare
-from tunesemble.core.dimensions import Choices, Dimension
+from tunesemble.core.config.dimensions import Choices, Dimension
+from tunesemble.core.config.study_file import load_study
+from tunesemble.core.data.dataset import prepare
 from tunesemble.core.metrics import METRICS
-from tunesemble.core.study_file import load_study
-from tunesemble.search.local_ray import private_home
 from tunesemble.search.space import Space
+from tunesemble.search.tune.local_ray import private_home
 
 # Tune takes one objective, and trials differ in their tasks. Knowing typical scores makes them comparable.
 TYPICAL = {"sst": 0.42, "quora": 0.77, "sts": 0.79}

@@ -21,13 +21,13 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tunesemble.core.dimensions import Choices
-from tunesemble.core.folder import StudyFolder
+from tunesemble.core.config.dimensions import Choices
 from tunesemble.core.metrics import METRICS
-from tunesemble.core.predictions import read_predictions
-from tunesemble.core.records import Checkpoint, Outcome, Trial
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.predictions import read_predictions
+from tunesemble.core.store.records import Checkpoint, Outcome, Trial
 from tunesemble.ensembling import COMBINERS
-from tunesemble.ensembling.sample import Sample
+from tunesemble.ensembling.combine.sample import Sample
 from tunesemble.search.proposer import Proposer
 from tunesemble.search.pruning import reason_to_prune
 from tunesemble.search.sampler import Sampler

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from turns import device_name, started
 
-from tunesemble.core.dataset import prepare
+from tunesemble.core.config.study_file import load_study
+from tunesemble.core.data.dataset import prepare
+from tunesemble.core.data.tokens import Encoded, Tokenizer
 from tunesemble.core.hardware import best_device, compute_dtype
-from tunesemble.core.pretrained import find_pretrained
-from tunesemble.core.records import ModelSpec
-from tunesemble.core.study_file import load_study
-from tunesemble.core.tokens import Encoded, Vocabulary
-from tunesemble.core.training import Trainer
+from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.training.trainer import Trainer
 
 # name: (changes to the recipe, the most that it may cost in plain steps)
 METHODS: dict[str, tuple[dict[str, Any], float | None]] = {
@@ -59,11 +59,11 @@ def load(study_file: Path, encoder: str, methods: list[str]) -> tuple[dict[str, 
     # Round robin gives PCGrad the same batches as the others, and GEM a new task at every step.
     recipe = study.fixed.with_values({"encoder": encoder, "sampling": "round_robin"})
     specs = {name: ModelSpec.of(recipe.with_values(METHODS[name][0]), tasks) for name in methods}
-    vocabulary, plain = Vocabulary(find_pretrained(encoder).tokenizer_json), specs["plain"]
+    tokenizer, plain = Tokenizer(find_pretrained(encoder).tokenizer_json), specs["plain"]
     data = []
     for task in plain.tasks:
         train = dataset[task.name].train
-        sides = vocabulary.sequences(vocabulary.tokenise(train), recipe.pairs, plain.recipe.max_length)
+        sides = tokenizer.sequences(tokenizer.tokenise(train), recipe.pairs, plain.recipe.max_length)
         data.append(Encoded(sides, train["label"].to_numpy()))
     return specs, data
 

@@ -20,11 +20,11 @@ import pandas as pd
 import torch
 from turns import Timed, device_name, started
 
-from tunesemble.core.dataset import Dataset, prepare
+from tunesemble.core.config.study_file import load_study
+from tunesemble.core.data.dataset import Dataset, prepare
 from tunesemble.core.hardware import best_device
 from tunesemble.core.metrics import METRICS
-from tunesemble.core.records import ModelSpec
-from tunesemble.core.study_file import load_study
+from tunesemble.core.models.spec import ModelSpec
 
 TURNS = 6
 PEERS = {
@@ -50,16 +50,16 @@ class Work:
 
 
 def ours(spec: ModelSpec, dataset: Dataset) -> Contender:
-    from tunesemble.core.inference import load_model, pool_all, predict_pooled
-    from tunesemble.core.pretrained import find_pretrained
-    from tunesemble.core.tokens import Encoded, load_vocabulary
-    from tunesemble.core.training import Trainer
+    from tunesemble.core.data.tokens import Encoded, load_tokenizer
+    from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
+    from tunesemble.core.models.pretrained import find_pretrained
+    from tunesemble.core.training.trainer import Trainer
 
     pretrained = find_pretrained(spec.recipe.encoder)
-    vocabulary = load_vocabulary(pretrained.tokenizer_json)
+    tokenizer = load_tokenizer(pretrained.tokenizer_json)
 
     def sides(examples: pd.DataFrame) -> list:
-        return vocabulary.sequences(vocabulary.tokenise(examples), spec.recipe.pairs, spec.recipe.max_length)
+        return tokenizer.sequences(tokenizer.tokenise(examples), spec.recipe.pairs, spec.recipe.max_length)
 
     splits = [dataset.tasks[task.name].train for task in spec.tasks]
     trainer = Trainer(

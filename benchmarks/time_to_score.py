@@ -25,15 +25,15 @@ import peer
 import torch
 from safetensors.torch import load_file
 
-from tunesemble.core.dataset import Dataset, TaskData, prepare
-from tunesemble.core.folder import StudyFolder
+from tunesemble.core.config.study_file import load_study
+from tunesemble.core.data.dataset import Dataset, TaskData, prepare
 from tunesemble.core.metrics import METRICS
-from tunesemble.core.predictions import read_predictions
-from tunesemble.core.records import ModelSpec
-from tunesemble.core.stored_model import StoredModel
-from tunesemble.core.study_file import load_study
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.predictions import read_predictions
+from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.ensembling import fit
-from tunesemble.search.local_ray import private_ray_environment
+from tunesemble.search.tune.local_ray import private_ray_environment
 
 HERE = Path(__file__).parent
 ENCODER = "google/bert_uncased_L-2_H-128_A-2"

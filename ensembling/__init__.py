@@ -1,6 +1,6 @@
 """Choose and combine models from their predictions. Importing this package does not import torch."""
 
-from tunesemble.ensembling.combiners import COMBINERS
+from tunesemble.ensembling.combine.combiners import COMBINERS
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, fit, fit_tasks
 

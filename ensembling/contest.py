@@ -8,12 +8,12 @@ import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval
 from tunesemble.core.metrics import SCALE_BLIND, class_report
-from tunesemble.ensembling.blend import Blend
-from tunesemble.ensembling.combiners import COMBINERS, fit_among
+from tunesemble.ensembling.combine.blend import Blend
+from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
+from tunesemble.ensembling.combine.sample import Sample
+from tunesemble.ensembling.combine.thresholds import best_threshold, needs_threshold, recentre
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.optimism import selection_bias
-from tunesemble.ensembling.sample import Sample
-from tunesemble.ensembling.thresholds import best_threshold, needs_threshold, recentre
 from tunesemble.ensembling.verdict import judge, judged_out_of_fold
 
 ALL_ROWS = -1  # stands for the final fit among the folds: no row is in it, so none is left out

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tunesemble.core.errors import InputError
-from tunesemble.ensembling.arrays import as_numbers, read_predictions
-from tunesemble.ensembling.blend import Blend
-from tunesemble.ensembling.thresholds import recentre
+from tunesemble.ensembling.combine.arrays import as_numbers, read_predictions
+from tunesemble.ensembling.combine.blend import Blend
+from tunesemble.ensembling.combine.thresholds import recentre
 
 
 @dataclass(frozen=True)

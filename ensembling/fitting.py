@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.intervals import group_codes
 from tunesemble.core.metrics import METRICS
-from tunesemble.ensembling.arrays import finite_models, read_problem
-from tunesemble.ensembling.combiners import COMBINERS, DEFAULT, fit_among
+from tunesemble.ensembling.combine.arrays import finite_models, read_problem
+from tunesemble.ensembling.combine.combiners import COMBINERS, DEFAULT, fit_among
+from tunesemble.ensembling.combine.sample import Sample
 from tunesemble.ensembling.contest import Dev, hold_contest
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.folds import assign_folds
 from tunesemble.ensembling.pool import choose_pool
-from tunesemble.ensembling.sample import Sample
 
 
 @dataclass(frozen=True)

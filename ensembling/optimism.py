@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tunesemble.ensembling.sample import Sample
+from tunesemble.ensembling.combine.sample import Sample
 
 MOST_DRAWS, FEWEST_DRAWS = 200, 30
 ROW_VISITS = 100_000_000  # between those limits, draws x contenders x rows stays below this

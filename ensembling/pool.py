@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 
 from tunesemble.core.errors import InputError
-from tunesemble.ensembling.greedy import Selection, select
-from tunesemble.ensembling.losses import smooth_loss
-from tunesemble.ensembling.sample import Sample
+from tunesemble.ensembling.combine.greedy import Selection, select
+from tunesemble.ensembling.combine.losses import smooth_loss
+from tunesemble.ensembling.combine.sample import Sample
 
 
 def choose_pool(

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from tunesemble.core.config.study import Ensembling
 from tunesemble.core.errors import InputError, RunError, nearest
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.predictions import read_predictions
-from tunesemble.core.records import Checkpoint, kept_checkpoints
-from tunesemble.core.study import Ensembling
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.predictions import read_predictions
+from tunesemble.core.store.records import Checkpoint, kept_checkpoints
 from tunesemble.ensembling.calibration import in_label_units
-from tunesemble.ensembling.combiners import COMBINERS
+from tunesemble.ensembling.combine.combiners import COMBINERS
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, default_members, fit_tasks
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tunesemble.core.intervals import ROUNDING, paired_jackknife
-from tunesemble.ensembling.combiners import DEFAULT
-from tunesemble.ensembling.sample import Sample
+from tunesemble.ensembling.combine.combiners import DEFAULT
+from tunesemble.ensembling.combine.sample import Sample
 
 
 class Verdict(NamedTuple):

@@ -9,8 +9,8 @@ import pandas as pd
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.own_code import copy_code
-from tunesemble.ensembling.serving import Export, class_values, probability_columns
-from tunesemble.reports.tracking import import_mlflow
+from tunesemble.ensembling.export.serving import Export, class_values, probability_columns
+from tunesemble.reports.tracking.tracker import import_mlflow
 
 # What loading an export and predicting import.
 REQUIREMENTS = (

@@ -7,29 +7,29 @@ from typing import Any
 
 import pandas as pd
 
-from tunesemble.core.cost import product_speed, training_seconds
-from tunesemble.core.dataset import Dataset, TaskData
-from tunesemble.core.folder_setup import describe_rows
-from tunesemble.core.pretrained import find_pretrained
-from tunesemble.core.recipe_rules import unmet_need
-from tunesemble.core.records import ModelSpec
-from tunesemble.core.study import Study
-from tunesemble.core.tokens import Sequences, load_vocabulary
+from tunesemble.core.config.recipe_rules import unmet_need
+from tunesemble.core.config.study import Study
+from tunesemble.core.data.dataset import Dataset, TaskData
+from tunesemble.core.data.tokens import Sequences, load_tokenizer
+from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder_setup import describe_rows
+from tunesemble.core.training.cost import product_speed, training_seconds
 
 
 def preflight(
-    study: Study, dataset: Dataset, specimens: Sequence[ModelSpec], trials: int | None
+    study: Study, dataset: Dataset, sample_specs: Sequence[ModelSpec], trials: int | None
 ) -> dict[str, Any]:
-    """`specimens` are recipes that the search may run."""
+    """`sample_specs` are recipes that the search may run."""
     tasks = dataset.definitions
     # The recipe that cuts most: the shortest limit, on pairs as one sequence.
-    tightest = min(specimens, key=lambda spec: (spec.recipe.max_length, spec.recipe.pairs != "cross"))
-    checkpoint_bytes = 2 * max(spec.architecture.parameters for spec in specimens)
+    tightest = min(sample_specs, key=lambda spec: (spec.recipe.max_length, spec.recipe.pairs != "cross"))
+    checkpoint_bytes = 2 * max(spec.architecture.parameters for spec in sample_specs)
     all_weights = checkpoint_bytes * study.search.checkpoints * trials if trials else study.search.disk
     idle = {
         key: needs
         for key in study.recipe
-        if all(needs := [unmet_need(key, s.recipe, tasks) for s in specimens])
+        if all(needs := [unmet_need(key, s.recipe, tasks) for s in sample_specs])
     }
     result: dict[str, Any] = {
         "name": study.name,
@@ -52,7 +52,7 @@ def preflight(
         },
         "notes": [f"recipe.{key} has no effect: it needs {needs[0]}." for key, needs in idle.items()],
     }
-    seconds = _forecast(study, result["tasks"], specimens, trials)
+    seconds = _forecast(study, result["tasks"], sample_specs, trials)
     if seconds["trial"] > (study.search.time or math.inf):
         result["notes"].append(
             "One trial may take longer than search.time. Raise it, or use a smaller encoder."
@@ -61,25 +61,25 @@ def preflight(
 
 
 def _forecast(
-    study: Study, tasks: dict[str, Any], specimens: Sequence[ModelSpec], trials: int | None
+    study: Study, tasks: dict[str, Any], sample_specs: Sequence[ModelSpec], trials: int | None
 ) -> dict[str, float]:
     """On this machine, if no trial were pruned."""
     rows = {name: task["rows"]["train"] for name, task in tasks.items()}
     tokens = {name: task["mean_tokens"] for name, task in tasks.items()}
-    speed = product_speed(specimens[0])
-    trial = fmean(training_seconds(spec, rows, tokens, speed) for spec in specimens)
+    speed = product_speed(sample_specs[0])
+    trial = fmean(training_seconds(spec, rows, tokens, speed) for spec in sample_specs)
     return {"trial": trial, "search": min(trial * (trials or math.inf), study.search.time or math.inf)}
 
 
 def _lengths(data: TaskData, spec: ModelSpec) -> dict[str, Any]:
-    vocabulary = load_vocabulary(find_pretrained(spec.recipe.encoder).tokenizer_json)
+    tokenizer = load_tokenizer(find_pretrained(spec.recipe.encoder).tokenizer_json)
     limit = spec.recipe.max_length
 
     def sides(examples: pd.DataFrame) -> list[Sequences]:
-        return vocabulary.sequences(vocabulary.tokenise(examples), spec.recipe.pairs, limit)
+        return tokenizer.sequences(tokenizer.tokenise(examples), spec.recipe.pairs, limit)
 
     def truncated(examples: pd.DataFrame) -> int:
-        doubtful = sides(examples[~vocabulary.surely_fits(examples, limit)])
+        doubtful = sides(examples[~tokenizer.surely_fits(examples, limit)])
         return int((doubtful[0].truncated | doubtful[-1].truncated).sum())
 
     return {

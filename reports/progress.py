@@ -6,8 +6,8 @@ from types import TracebackType
 
 from rich.live import Live
 
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.records import Trial
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Trial
 from tunesemble.reports.status import count_trials, leaders
 from tunesemble.reports.terminal import console, duration, number, plain, say
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from statistics import fmean, stdev
 from typing import Any
 
-from tunesemble.core import lease
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.records import Trial, leader
+from tunesemble.core.store import lease
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Trial, leader
 
 
 def count_trials(trials: list[Trial]) -> dict[str, int]:

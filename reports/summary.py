@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.records import first_baseline
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import first_baseline
 from tunesemble.reports.status import count_trials
 
 SUMMARY = "summary.json"

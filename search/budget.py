@@ -3,8 +3,8 @@
 import time
 from statistics import median
 
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.records import Trial
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Trial
 
 FIXED_SECONDS = 10.0
 # A member's weights are read, checked, copied and loaded.

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
 
-from tunesemble.core.dimensions import Choices, Dimension, Range
-from tunesemble.core.pretrained import find_pretrained
-from tunesemble.core.recipe import Recipe
-from tunesemble.core.recipe_rules import default_rate
-from tunesemble.core.task import Task
+from tunesemble.core.config.dimensions import Choices, Dimension, Range
+from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.recipe_rules import default_rate
+from tunesemble.core.config.task import Task
+from tunesemble.core.models.pretrained import find_pretrained
 
 # The three distances differ by orders of magnitude, and so must their weights.
 BREGMAN_RATIOS = {"outputs": [0.0, 0.1, 1.0], "euclidean": [0.0, 0.01, 0.1, 1.0], "kl": [0.0, 1e3, 1e4, 1e5]}

@@ -4,9 +4,10 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.recipe_rules import effective
-from tunesemble.core.records import ModelSpec, Proposal, Trial, next_number
+from tunesemble.core.config.recipe_rules import effective
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Proposal, Trial, next_number
 from tunesemble.search.budget import is_late
 from tunesemble.search.sampler import Sampler
 from tunesemble.search.space import Space, Values

@@ -2,7 +2,7 @@
 
 import math
 
-from tunesemble.core.records import Trial, merit
+from tunesemble.core.store.records import Trial, signed_score
 
 SURVIVING_SHARE = 0.5
 FEWEST_RIVALS = 3
@@ -32,8 +32,8 @@ def reason_to_prune(trial: Trial, trials: list[Trial]) -> str | None:
     for task in trial.spec.tasks:
         own = trial.best(task)
         assert own is not None
-        rivals = [merit(best, task) for other in arrived if (best := other.best(task, rung))]
-        ahead = sum(rival > merit(own, task) for rival in rivals)
+        rivals = [signed_score(best, task) for other in arrived if (best := other.best(task, rung))]
+        ahead = sum(rival > signed_score(own, task) for rival in rivals)
         if len(rivals) < FEWEST_RIVALS or ahead < math.ceil(share * (len(rivals) + 1)):
             return None
         standings.append(f"place {ahead + 1} of {len(rivals) + 1} for {task.name}")

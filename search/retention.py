@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.records import Checkpoint, Trial, first_baseline, kept_checkpoints, merit
-from tunesemble.core.storage import Damaged
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Checkpoint, Trial, first_baseline, kept_checkpoints, signed_score
+from tunesemble.core.store.storage import Damaged
 
 # Clearing a little more than is needed spares choosing an ensemble at every new checkpoint.
 CLEARED_TO = 0.85
@@ -43,7 +43,7 @@ def _best_places(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, int]:
     """Each checkpoint's place in the task where it stands highest; 0 is a task's expert."""
     places: dict[str, int] = {}
     for task in folder.tasks.values():
-        ranked = sorted((c for c in kept if task.name in c.scores), key=lambda c: -merit(c, task))
+        ranked = sorted((c for c in kept if task.name in c.scores), key=lambda c: -signed_score(c, task))
         for place, checkpoint in enumerate(ranked):
             places[checkpoint.name] = min(place, places.get(checkpoint.name, place))
     return places

@@ -12,9 +12,9 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from tunesemble.core.dimensions import Choices, Dimension
-from tunesemble.core.recipe_rules import effective
-from tunesemble.core.records import Trial, merit
+from tunesemble.core.config.dimensions import Choices, Dimension
+from tunesemble.core.config.recipe_rules import effective
+from tunesemble.core.store.records import Trial, signed_score
 from tunesemble.search.space import Space, Values
 
 # TPE's own default, 10, would leave a small search, whose turns each see part of it, wholly random.
@@ -69,12 +69,12 @@ class Sampler:
         """The trials that trained the turn's tasks and lie in today's space, as Optuna is to hear them."""
         dimensions, aims = self._dimensions(turn), self._aims(turn)
         distributions = {key: _distribution(dimension) for key, dimension in dimensions.items()}
-        merits = {name: self._merits(trials, name) for name in aims}
+        signed_scores = {name: self._signed_scores(trials, name) for name in aims}
         if turn is None:
-            merits = {name: _ranks(by_trial) for name, by_trial in merits.items()}
+            signed_scores = {name: _ranks(by_trial) for name, by_trial in signed_scores.items()}
 
         def score(trial: Trial) -> float:
-            return fmean(merits[name][trial.number] for name in aims)
+            return fmean(signed_scores[name][trial.number] for name in aims)
 
         fitting = [
             trial
@@ -105,9 +105,9 @@ class Sampler:
             }
         return self._searched[trial.number]
 
-    def _merits(self, trials: list[Trial], name: str) -> dict[int, float]:
+    def _signed_scores(self, trials: list[Trial], name: str) -> dict[int, float]:
         task = self.space.tasks[name]
-        return {trial.number: merit(best, task) for trial in trials if (best := trial.best(task))}
+        return {trial.number: signed_score(best, task) for trial in trials if (best := trial.best(task))}
 
     def candidates(
         self, trials: list[Trial], turn: str | None, number: int, tries: int = 200
@@ -157,10 +157,10 @@ def _suggest(trial: optuna.Trial, key: str, dimension: Dimension) -> Any:
     return trial.suggest_float(key, dimension.low, dimension.high, log=dimension.log)
 
 
-def _ranks(merits: dict[int, float]) -> dict[int, float]:
+def _ranks(signed_scores: dict[int, float]) -> dict[int, float]:
     """From 0 to 1, ties sharing the middle. Metrics differ in scale, so only ranks can be averaged."""
-    ordered = sorted(merits.values())
+    ordered = sorted(signed_scores.values())
     return {
         n: (bisect_left(ordered, m) + bisect_right(ordered, m)) / (2 * len(ordered))
-        for n, m in merits.items()
+        for n, m in signed_scores.items()
     }

@@ -6,16 +6,21 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tunesemble.core.dataset import Dataset
-from tunesemble.core.dimensions import Choices, Dimension
+from tunesemble.core.config.dimensions import Choices, Dimension
+from tunesemble.core.config.recipe import Recipe, flatten
+from tunesemble.core.config.recipe_rules import (
+    dependency_order,
+    refuse_unknown_tasks,
+    unmet_need,
+    with_defaults,
+)
+from tunesemble.core.config.study import Study
+from tunesemble.core.config.task import Task
+from tunesemble.core.data.dataset import Dataset
 from tunesemble.core.errors import InputError
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.pretrained import Pretrained, find_pretrained
-from tunesemble.core.recipe import Recipe, flatten
-from tunesemble.core.recipe_rules import dependency_order, refuse_unknown_tasks, unmet_need, with_defaults
-from tunesemble.core.records import ModelSpec
-from tunesemble.core.study import Study
-from tunesemble.core.task import Task
+from tunesemble.core.models.pretrained import Pretrained, find_pretrained
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.defaults import default_space, first_recipes
 
 Values = dict[str, Any]
@@ -33,7 +38,7 @@ class Space:
             given = {key: d for key, d in default_space(self.fixed, tasks).items() if key not in study.recipe}
         self.dimensions = {key: self._tidy(key, given[key]) for key in sorted(given, key=dependency_order)}
         self.given = [flatten(changes) for changes in study.search.recipes]
-        self.specimens = [self.spec(values) for values in self.given]
+        self.sample_specs = [self.spec(values) for values in self.given]
         if self.dimensions or not self.given or study.search.sampler != "grid":
             self._probe()
         if study.search.sampler == "grid":
@@ -127,7 +132,7 @@ class Space:
     def encoder_names(self) -> list[str]:
         searched = self.dimensions.get("encoder")
         choices = searched.values if isinstance(searched, Choices) else []
-        return list(dict.fromkeys([spec.recipe.encoder for spec in self.specimens] + choices))
+        return list(dict.fromkeys([spec.recipe.encoder for spec in self.sample_specs] + choices))
 
     def encoders(self) -> list[Pretrained]:
         return [find_pretrained(name) for name in self.encoder_names()]
@@ -145,7 +150,7 @@ class Space:
         for _ in range(PROBES):
             values = self.draw(at_random)
             try:
-                self.specimens.append(self.spec(values))
+                self.sample_specs.append(self.spec(values))
             except InputError as error:
                 fault = fault or error
                 continue
@@ -157,7 +162,7 @@ class Space:
             raise fault
         for key in [key for key in self.dimensions if key in idle]:
             if self.study.space is not None:
-                need = unmet_need(key, self.specimens[-1].recipe, self.tasks)
+                need = unmet_need(key, self.sample_specs[-1].recipe, self.tasks)
                 raise InputError(f"space.{key} would have no effect in any trial: it needs {need}.")
             del self.dimensions[key]
 

@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import make_encoder, write_study
+from support.studies import make_encoder, write_study
 
 import tunesemble
 
@@ -18,7 +18,9 @@ def network_log(tmp_path_factory):
     log.touch()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NETWORK_GUARD_LOG", str(log))
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "network_guard"), prepend=os.pathsep)
+        patch.setenv(
+            "PYTHONPATH", str(Path(__file__).parent / "support" / "network_guard"), prepend=os.pathsep
+        )
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))

@@ -18,9 +18,10 @@ from transformers import BertConfig, BertModel
 os.environ["TUNESEMBLE_ENCODERS"] = json.dumps({"random-encoder": str(Path("encoder").absolute())})
 
 import tunesemble
-from tunesemble.core.folder import StudyFolder
-from tunesemble.core.records import ModelSpec, Proposal
-from tunesemble.core.trial import run_trial
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Proposal
+from tunesemble.core.training.trial import run_trial
 
 FILLERS = [f"w{number}" for number in range(20)]
 TOPICS = {"food": "bread", "sport": "ball", "-": "rain"}

@@ -1,0 +1,1 @@
+"""The study file's schema: tasks, recipes and the values that a search may try."""

@@ -1,0 +1,139 @@
+"""A recipe: everything that decides what one trial learns. Any key may be fixed or searched."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tunesemble.core.config.schema import Section, parse
+
+LossScaling = Literal["none", "stretch", "sigmoid", "shift", "labels_signed", "labels_unit"]
+
+
+class Smart(Section):
+    strength: float = Field(0.0, ge=0, alias="lambda", description="Weight of the smoothness term; 0 is off")
+    epsilon: float = Field(1e-3, gt=0, description="Largest change to any coordinate of a word embedding")
+    steps: int = Field(1, ge=1, le=20, description="Ascent steps that look for the worst change")
+    eta: float | None = Field(None, gt=0, description="Size of an ascent step; by default `epsilon`")
+
+
+class Bregman(Section):
+    ratio: float = Field(0.0, ge=0, description="Weight of the distance to the teacher; 0 is off")
+    form: Literal["outputs", "euclidean", "kl"] = Field(
+        "outputs", description="Measure that distance on outputs, or on parameters in one of two ways"
+    )
+    beta: float | None = Field(
+        None, ge=0, lt=1, description="The teacher's momentum; by default .99 on outputs, 0 on parameters"
+    )
+
+
+class Perturbation(Section):
+    strength: float = Field(
+        0.0, ge=0, alias="lambda", description="Weight of the loss at perturbed parameters; 0 is off"
+    )
+    epsilon: float = Field(1e-4, gt=0, description="How far every parameter is moved uphill")
+
+
+class Cosine(Section):
+    loss: Literal["standard", "embedding"] = Field(
+        "standard", description="Squared error (cross-entropy for two classes), or the cosine embedding loss"
+    )
+    margin: float = Field(0.0, ge=-1, lt=1, description="Embedding loss: no cost for unlike pairs below this")
+
+
+class Recipe(Section):
+    encoder: str = Field("google-bert/bert-base-uncased", min_length=1, description="A hub name or a folder")
+    tasks: tuple[str, ...] | None = Field(
+        None, min_length=1, description="The tasks to train; by default all"
+    )
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds new weights, batch order and dropout")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="Of the encoder's layers; `auto` is the fastest that the hardware has"
+    )
+    max_length: int = Field(256, ge=8, description="Tokens per sequence, never above the encoder's own limit")
+
+    frozen: bool = Field(False, description="Leave the encoder as it is; train heads and adapters only")
+    pooling: Literal["auto", "first", "pooler", "mean"] = Field(
+        "auto",
+        description="A text's vector; `auto` is `mean` if frozen or for a cosine, else the `first` token",
+    )
+    pairs: Literal["cross", "concat", "cosine"] = Field(
+        "cross",
+        description="A pair as one sequence; or encoded apart, then concatenated or compared by cosine",
+    )
+    loss_scaling: LossScaling = Field("labels_unit", description="How a cosine meets a regression label")
+    cosine: Cosine = Cosine()
+    adapter: Literal["none", "bottleneck", "pal"] = Field(
+        "none", description="Per task: a bottleneck before the head, or projected attention in every layer"
+    )
+    adapter_size: int | None = Field(None, ge=1, le=4096, description="By default 256, or 204 for `pal`")
+
+    epochs: int = Field(3, ge=1, le=1000, description="An epoch has as many batches as the tasks' rows fill")
+    batch_size: int = Field(32, ge=1, le=4096, description="Examples in a batch, all from one task")
+    max_rows: int | None = Field(
+        None, ge=1, description="Most rows that one task adds to an epoch, in whole batches"
+    )
+    sampling: Literal["sequential", "round_robin", "proportional", "annealed"] = Field(
+        "annealed", description="Which task each batch comes from"
+    )
+    surgery: Literal["none", "gem", "pcgrad"] = Field(
+        "none", description="How conflicts between tasks' gradients are removed"
+    )
+    task_weights: dict[str, Annotated[float, Field(gt=0)]] = Field(
+        {}, description="Loss weight by task name; 1 where not given"
+    )
+    task_weighting: Literal["fixed", "dynamic"] = Field(
+        "fixed", description="`dynamic` also favours the tasks whose loss has stopped falling"
+    )
+    class_weights: Literal["none", "balanced"] = Field(
+        "none", description="`balanced` gives every class the same total weight"
+    )
+
+    learning_rate: float | None = Field(
+        None, gt=0, description="The peak rate; by default 5e-5 at width 768, 3e-4 at 128, 1e-3 if frozen"
+    )
+    schedule: Literal["linear", "constant", "plateau"] = Field(
+        "linear", description="Warm-up then linear decay; constant; or halved when dev stops improving"
+    )
+    warmup: float = Field(0.1, ge=0, lt=1, description="Share of the steps that `linear` spends warming up")
+    layer_decay: float = Field(1.0, gt=0, le=1, description="Each layer's rate over that of the one above")
+    weight_decay: float = Field(0.01, ge=0, description="AdamW's; spares biases, norms and embeddings")
+    dropout: float = Field(0.1, ge=0, lt=1, description="In the encoder and before the head")
+    clip: float | None = Field(1.0, gt=0, description="Largest gradient norm; null for no clipping")
+
+    smart: Smart = Smart()
+    bregman: Bregman = Bregman()
+    perturbation: Perturbation = Perturbation()
+
+    def flat(self) -> dict[str, Any]:
+        return flatten(self.model_dump(mode="json"))
+
+    def with_values(self, values: Mapping[str, Any], where: str = "recipe") -> "Recipe":
+        """A copy with the given dotted keys replaced."""
+        return parse(Recipe, nest(self.flat() | dict(values)), where)
+
+
+GROUPS = ("smart", "bregman", "perturbation", "cosine", "task_weights")
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    """{"smart": {"lambda": 1}} -> {"smart.lambda": 1}. Keys that are already dotted stay."""
+    flat = {}
+    for key, value in nested.items():
+        if key in GROUPS and isinstance(value, Mapping):
+            flat.update({f"{key}.{inner}": item for inner, item in value.items()})
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        # Only the first dot separates, since a task's name may hold more.
+        group, dot, inner = key.partition(".")
+        if dot and group in GROUPS and isinstance(nested.setdefault(group, {}), dict):
+            nested[group][inner] = value
+        else:
+            nested[key] = value
+    return nested

@@ -1,0 +1,146 @@
+"""How a recipe's keys bear on each other: defaults, keys without effect, and senseless combinations."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tunesemble.core.config.architecture import Architecture
+from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.task import Task
+from tunesemble.core.errors import InputError, nearest
+
+PAL_HEADS = 12
+COMPETITION = "two or more tasks and an encoder that is not frozen"
+
+
+def default_rate(architecture: Architecture, frozen: bool) -> float:
+    """A power law from 3e-4 at width 128 to 2e-5 at 1024. Base-sized encoders do better somewhat above it."""
+    rate = float(f"{3e-4 * (128 / architecture.width) ** 1.285:.1e}")
+    return 1e-3 if frozen else max(rate, 5e-5) if architecture.width <= 768 else rate
+
+
+def trained_tasks(recipe: Recipe, tasks: Mapping[str, Task]) -> list[Task]:
+    return [task for name, task in tasks.items() if recipe.tasks is None or name in recipe.tasks]
+
+
+def refuse_unknown_tasks(names: Iterable[str], tasks: Mapping[str, Task], where: str) -> None:
+    for name in names:
+        if name not in tasks:
+            raise InputError(f"{where}: there is no task {name!r}. {nearest(name, tasks)}")
+
+
+def resolve(recipe: Recipe, tasks: Mapping[str, Task], architecture: Architecture) -> Recipe:
+    """The recipe as it is trained and recorded. Refuses a senseless one."""
+    refuse_unknown_tasks((*(recipe.tasks or ()), *recipe.task_weights), tasks, "recipe")
+    resolved = with_defaults(recipe, tasks, architecture)
+    _refuse_nonsense(resolved, trained_tasks(recipe, tasks), architecture)
+    return resolved
+
+
+def with_defaults(recipe: Recipe, tasks: Mapping[str, Task], architecture: Architecture) -> Recipe:
+    """Spells out the defaults that depend on the tasks, the encoder or other keys."""
+    trained = trained_tasks(recipe, tasks)
+    default_beta = 0.99 if recipe.bregman.form == "outputs" else 0.0
+    return recipe.with_values(
+        {
+            "tasks": [task.name for task in trained],
+            "max_length": min(recipe.max_length, architecture.max_length),
+            "learning_rate": recipe.learning_rate or default_rate(architecture, recipe.frozen),
+            "adapter_size": recipe.adapter_size or (204 if recipe.adapter == "pal" else 256),
+            "smart.eta": recipe.smart.eta or recipe.smart.epsilon,
+            "bregman.beta": default_beta if recipe.bregman.beta is None else recipe.bregman.beta,
+            **{f"task_weights.{task.name}": recipe.task_weights.get(task.name, 1.0) for task in trained},
+        }
+    )
+
+
+def tasks_compete(recipe: Recipe, trained: Sequence[Task]) -> bool:
+    """Whether tasks share trainable weights. Heads and adapters, PALs included, belong to one task each."""
+    return len(trained) > 1 and not recipe.frozen
+
+
+def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architecture) -> None:
+    for task in _cosine_tasks(recipe, trained):
+        if len(task.classes) > 2:
+            raise InputError(
+                f"recipe: pairs: cosine gives one number, which cannot tell apart the "
+                f"{len(task.classes)} classes of {task.name!r}. Use cross or concat."
+            )
+        if recipe.frozen and recipe.adapter == "none":
+            raise InputError(
+                f"recipe: frozen with pairs: cosine leaves nothing to train for {task.name!r}. "
+                "Add an adapter, or use cross or concat."
+            )
+    for key, plain in (("surgery", "none"), ("task_weighting", "fixed")):
+        if getattr(recipe, key) != plain and not tasks_compete(recipe, trained):
+            raise InputError(f"recipe: {key}: {getattr(recipe, key)} needs {COMPETITION}.")
+    if recipe.pooling == "pooler" and not architecture.pooler:
+        raise InputError(f"recipe: pooling: {recipe.encoder} has no pretrained pooler. Use first or mean.")
+    if recipe.adapter == "pal" and (recipe.adapter_size or 0) % PAL_HEADS:
+        raise InputError(f"recipe: adapter_size must be a multiple of a PAL's {PAL_HEADS} attention heads.")
+
+
+def _cosine_tasks(recipe: Recipe, trained: list[Task]) -> list[Task]:
+    return [task for task in trained if task.is_pair and recipe.pairs == "cosine"]
+
+
+Condition = Callable[[Recipe, list[Task]], object]
+
+# When each key has an effect. A condition reads only keys that are absent from this table or above it,
+# so a sampler that goes through the keys in this order never has to look ahead.
+CONDITIONS: dict[str, tuple[str, Condition]] = {
+    "pairs": ("a task on pairs", lambda r, ts: any(t.is_pair for t in ts)),
+    "cosine.loss": ("pairs: cosine", _cosine_tasks),
+    "cosine.margin": (
+        "pairs: cosine and cosine.loss: embedding",
+        lambda r, ts: _cosine_tasks(r, ts) and r.cosine.loss == "embedding",
+    ),
+    "loss_scaling": (
+        "a regression task with pairs: cosine and cosine.loss: standard",
+        lambda r, ts: r.cosine.loss == "standard" and any(not t.classes for t in _cosine_tasks(r, ts)),
+    ),
+    "adapter_size": ("an adapter", lambda r, ts: r.adapter != "none"),
+    "surgery": (COMPETITION, tasks_compete),
+    "sampling": ("two or more tasks, without pcgrad", lambda r, ts: len(ts) > 1 and r.surgery != "pcgrad"),
+    "task_weighting": (COMPETITION, tasks_compete),
+    # AdamW undoes any constant factor on the gradient of weights that one task has to itself.
+    "task_weights": (f"that task among {COMPETITION}", tasks_compete),
+    "class_weights": ("a classification task", lambda r, ts: any(t.classes for t in ts)),
+    "warmup": ("schedule: linear", lambda r, ts: r.schedule == "linear"),
+    "layer_decay": ("an encoder that is not frozen", lambda r, ts: not r.frozen),
+    "dropout": (
+        "an encoder that is not frozen, or a head other than a cosine",
+        lambda r, ts: not r.frozen or len(_cosine_tasks(r, ts)) < len(ts),
+    ),
+    "smart.epsilon": ("smart.lambda above 0", lambda r, ts: r.smart.strength),
+    "smart.steps": ("smart.lambda above 0", lambda r, ts: r.smart.strength),
+    "smart.eta": ("smart.lambda above 0", lambda r, ts: r.smart.strength),
+    "bregman.form": ("bregman.ratio above 0", lambda r, ts: r.bregman.ratio),
+    "bregman.beta": ("bregman.ratio above 0", lambda r, ts: r.bregman.ratio),
+    "perturbation.epsilon": ("perturbation.lambda above 0", lambda r, ts: r.perturbation.strength),
+}
+
+
+def effective(recipe: Recipe, tasks: Mapping[str, Task]) -> dict[str, Any]:
+    """The dotted keys that have an effect, with their values."""
+    return {key: value for key, value in recipe.flat().items() if unmet_need(key, recipe, tasks) is None}
+
+
+def _condition_name(key: str) -> str:
+    return "task_weights" if key.startswith("task_weights.") else key
+
+
+def dependency_order(key: str) -> int:
+    name = _condition_name(key)
+    return list(CONDITIONS).index(name) if name in CONDITIONS else -1
+
+
+def unmet_need(key: str, recipe: Recipe, tasks: Mapping[str, Task]) -> str | None:
+    """What `key` would need in order to have an effect in this recipe; None if it has one."""
+    name = _condition_name(key)
+    if name not in CONDITIONS:
+        return None
+    need, holds = CONDITIONS[name]
+    trained = trained_tasks(recipe, tasks)
+    if name == "task_weights" and key.partition(".")[2] not in (task.name for task in trained):
+        return need
+    return None if holds(recipe, trained) else need

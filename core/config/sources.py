@@ -1,0 +1,106 @@
+"""The `tasks` and `split` sections of the study file: where the data is and how to divide it."""
+
+import unicodedata
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from tunesemble.core.config.schema import Section
+from tunesemble.core.config.task import Kind
+from tunesemble.core.errors import nearest
+from tunesemble.core.metrics import METRICS
+
+DEFAULT_METRICS = {"classification": "accuracy", "regression": "pearson"}
+
+Size = Literal["auto"] | int | float
+
+
+def fold(text: str) -> str:
+    """The form in which column names, labels, groups and examples are compared."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+class TaskSource(Section):
+    kind: Kind = Field(description="Whether the label is one of several classes or a number.")
+    text: tuple[str, ...] = Field(description="The text column, or a list of two for a pair.")
+    label: str = Field(description="The label column.")
+    id: str | None = Field(None, description="The id column. Without one, rows are numbered from 1.")
+    group: str | None = Field(
+        None, description="A column whose rows stay together in every split, fold and resample."
+    )
+    metric: str = Field(
+        "",
+        validate_default=True,
+        description="What to optimise. The default is accuracy for classes and pearson for numbers.",
+    )
+    train: str = Field(min_length=1, description="Path or URL of the training file.")
+    dev: str | None = Field(None, description="The dev file. Without one, dev is set aside from train.")
+    holdout: str | None = Field(
+        None, description="The holdout file. Without one, the holdout is set aside from train."
+    )
+    test: str | None = Field(None, description="A file to predict at the end. It needs no labels.")
+    encoding: str = Field("utf-8", description="The text encoding of this task's files.")
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _one_or_two_columns(cls, given: Any) -> Any:
+        columns = given if isinstance(given, list | tuple) else [given]
+        if len(columns) not in (1, 2):
+            raise ValueError(f"give one column, or two for a pair, not {len(columns)}")
+        return columns
+
+    @field_validator("metric", mode="before")
+    @classmethod
+    def _metric_suits_kind(cls, given: Any, info: ValidationInfo) -> Any:
+        kind = info.data.get("kind")
+        if kind is None:  # reported by its own field
+            return given
+        suitable = [name for name, metric in METRICS.items() if metric.kind == kind]
+        if given and given not in suitable:
+            raise ValueError(f"{given!r} is not a {kind} metric. {nearest(str(given), suitable)}")
+        return given or DEFAULT_METRICS[kind]
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, given: str) -> str:
+        try:
+            "".encode(given)
+        except LookupError:
+            raise ValueError(f"unknown encoding {given!r}. Try utf-8, utf-16 or cp1252.") from None
+        return given
+
+    @model_validator(mode="after")
+    def _distinct_columns(self) -> Self:
+        texts = {fold(column) for column in self.text}
+        if len(texts) < len(self.text):
+            raise ValueError(f"text names the column {self.text[0]!r} twice")
+        if fold(self.label) in texts:
+            raise ValueError(f"the label column {self.label!r} is also a text column")
+        if self.group and fold(self.group) == fold(self.label):
+            raise ValueError(f"the label column {self.label!r} is also the group column")
+        return self
+
+
+class Split(Section):
+    dev: Size = Field(
+        "auto", description="Dev rows to set aside from train: auto (15%, capped), a fraction or a count."
+    )
+    holdout: Size = Field(
+        "auto", description="Holdout rows to set aside: auto (10%, capped), a fraction, a count or 0."
+    )
+    seed: int = Field(0, description="Another seed sets other rows aside.")
+
+    @field_validator("dev", "holdout", mode="before")
+    @classmethod
+    def _fraction_or_count(cls, given: Any, info: ValidationInfo) -> Size:
+        if given == "auto":
+            return "auto"
+        try:
+            size = float(str(given))
+        except ValueError:
+            size = -1.0
+        if 0 < size < 1:
+            return size
+        if size.is_integer() and (size > 1 or (size == 0 and info.field_name == "holdout")):
+            return int(size)
+        raise ValueError(f"give auto, a fraction between 0 and 1 or a count of 2 or more, not {given!r}")

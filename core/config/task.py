@@ -1,0 +1,29 @@
+"""What a model needs to know about a task. Everything about labels comes from the train split alone."""
+
+from typing import Literal
+
+from tunesemble.core.config.schema import Section
+
+Kind = Literal["classification", "regression"]
+
+
+class Task(Section):
+    name: str
+    kind: Kind
+    metric: str
+    # Column names in the user's files.
+    text: tuple[str, ...]
+    label: str
+    id: str | None = None
+    group: str | None = None
+    # Classification: labels are indices into this.
+    classes: tuple[str, ...] = ()
+    # Regression: the range and moments of the labels.
+    low: float = 0.0
+    high: float = 1.0
+    mean: float = 0.0
+    std: float = 1.0
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.text) == 2

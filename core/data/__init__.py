@@ -1,0 +1,1 @@
+"""From users' files to split examples and token ids."""

@@ -1,0 +1,217 @@
+"""From the study file's tasks to checked train, dev, holdout and test examples."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import combinations
+from typing import Any
+
+import pandas as pd
+
+from tunesemble.core.config.sources import Split, TaskSource
+from tunesemble.core.config.task import Task
+from tunesemble.core.data.examples import drop_blank, read_rows, to_examples
+from tunesemble.core.data.labels import MAX_UNKNOWN_SHARE, class_indices, name_classes, unknown_class
+from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
+from tunesemble.core.data.tables import Source, source_name
+from tunesemble.core.errors import InputError
+from tunesemble.core.metrics import METRICS
+
+ROLES = ("train", "dev", "holdout")
+MAX_CLASSES = 5_000
+SAMPLE_ROWS = 2_000
+# In a dev or holdout file, a few rows of classes that train lacks are a long tail. More are a mistake.
+LINES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """Examples frames (see `examples`): `test` in file order and without labels, the others sorted by key."""
+
+    task: Task
+    train: pd.DataFrame
+    dev: pd.DataFrame
+    holdout: pd.DataFrame
+    test: pd.DataFrame | None
+    skipped: int
+    fingerprint: dict[str, str]
+    facts: dict[str, Any]
+
+    @property
+    def sample(self) -> pd.DataFrame:
+        """Of train. Rows are sorted by a hash, so the first ones are a fair sample."""
+        return self.train.head(SAMPLE_ROWS)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    tasks: dict[str, TaskData]
+
+    @property
+    def definitions(self) -> dict[str, Task]:
+        return {name: data.task for name, data in self.tasks.items()}
+
+
+@dataclass(frozen=True)
+class _Files:
+    """One task's files as the user gave them, by role."""
+
+    task: Task  # as yet without classes or a range
+    names: dict[str, str]
+    rows: dict[str, pd.DataFrame]
+    skipped: dict[str, pd.Index]
+
+
+def prepare(
+    tasks: dict[str, TaskSource], split: Split, frames: Mapping[str, pd.DataFrame] | None = None
+) -> Dataset:
+    """Read, split and check every task. `frames` holds DataFrames that stand for the sources so named."""
+    files = {name: _read(name, source, frames or {}) for name, source in tasks.items()}
+    divisions = {
+        name: TaskSplit(own.task.kind == "classification", {r: own.rows[r] for r in ROLES if r in own.rows})
+        for name, own in files.items()
+    }
+    divide(divisions, split)
+    return Dataset({name: _finish(files[name], divisions[name]) for name in tasks})
+
+
+def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame]) -> _Files:
+    task = Task(name=name, **given.model_dump(include=set(Task.model_fields)))
+    files = _Files(task, {}, {}, {})
+    for role in (*ROLES, "test"):
+        if not (path := getattr(given, role)):
+            continue
+        source: Source = frames.get(path, path)
+        files.names[role] = source_name(source)
+        labelled = role != "test"
+        require = (task.id, task.group) if labelled else (task.id,)
+        try:
+            rows = read_rows(source, task, given.encoding, labelled=labelled, require=require)
+            if labelled:
+                rows, files.skipped[role] = drop_blank(rows, files.names[role])
+        except InputError as error:
+            raise InputError(f"tasks.{name}.{role}: {error}") from None
+        files.rows[role] = rows
+    return files
+
+
+def _finish(files: _Files, division: TaskSplit) -> TaskData:
+    _require_rows("train", files, division)
+    task = _describe_labels(files.task, division.rows["train"], files.names["train"])
+    if task.classes:
+        _drop_unknown_classes(task, files, division)
+    _require_rows("dev", files, division)
+    if "holdout" in files.rows or len(division.rows["holdout"]):
+        _require_rows("holdout", files, division)
+        if division.rows["holdout"]["group_hash"].nunique() < MIN_GROUPS:
+            raise InputError(
+                f"{files.names.get('holdout', files.names['train'])}: all holdout rows of {task.name} have "
+                "the same text or group, so their score would have no interval. Give more varied rows."
+            )
+    _require_informative_dev(files, division.rows["dev"])
+    examples = {r: to_examples(division.rows[r], task).sort_values("key", ignore_index=True) for r in ROLES}
+    return TaskData(
+        task,
+        **examples,
+        test=to_examples(files.rows["test"], task) if "test" in files.rows else None,
+        skipped=sum(map(len, files.skipped.values())),
+        fingerprint={role: _fingerprint(frame, task) for role, frame in examples.items()},
+        facts=_facts(task, files, division, examples),
+    )
+
+
+def _require_rows(role: str, files: _Files, division: TaskSplit) -> None:
+    if (count := len(division.rows[role])) < MIN_ROWS[role]:
+        lost = [
+            f" {d['rows']} were dropped because {d['why']}." for d in division.dropped if d["split"] == role
+        ]
+        groups = f" and values of {files.task.group!r}," if files.task.group else ""
+        raise InputError(
+            f"{files.names.get(role, files.names['train'])}: too few rows. {files.task.name} is left with "
+            f"{count} for {role} and needs {MIN_ROWS[role]}.{''.join(lost)} "
+            f"Add rows{groups} or change `split`."
+        )
+
+
+def _require_informative_dev(files: _Files, dev: pd.DataFrame) -> None:
+    if dev["label"].nunique() < 2:
+        fault = f"the label {dev['written'].iloc[0]!r}"
+    elif dev["group_hash"].nunique() < MIN_GROUPS:
+        fault = "the same text or group"
+    else:
+        return
+    raise InputError(
+        f"{files.names.get('dev', files.names['train'])}: all {len(dev)} dev rows of {files.task.name} have "
+        f"{fault}, so models cannot be compared. Give more varied rows, or a larger split.dev."
+    )
+
+
+def _describe_labels(task: Task, train: pd.DataFrame, name: str) -> Task:
+    labels = train["label"]
+    distinct = labels.nunique()
+    if distinct < 2:
+        needs = "two classes or more" if task.kind == "classification" else "labels that vary"
+        raise InputError(
+            f"{name}: {task.label!r} is {train['written'].iloc[0]!r} in every row left for training; "
+            f"{task.kind} needs {needs}."
+        )
+    if task.kind == "regression":
+        values = labels.sort_values().to_numpy()  # so that even rounding does not depend on row order
+        moments = {"low": values[0], "high": values[-1], "mean": values.mean(), "std": values.std()}
+        return task.model_copy(update={key: float(value) for key, value in moments.items()})
+    if distinct > min(MAX_CLASSES, max(len(train) // 2, 20)):
+        raise InputError(
+            f"{name}: {task.label!r} has {distinct:,} classes in {len(train):,} training rows. The limit is "
+            f"{MAX_CLASSES:,}, with two rows a class on average. Is it the right column, or a regression?"
+        )
+    if distinct > 2 and METRICS[task.metric].two_classes_only:
+        raise InputError(f"{name}: {task.metric} needs two classes, but {task.label!r} has {distinct}.")
+    return task.model_copy(update={"classes": name_classes(train["written"])})
+
+
+def _drop_unknown_classes(task: Task, files: _Files, division: TaskSplit) -> None:
+    """Moving such rows to train instead would let the holdout's labels change what is learnt."""
+    for role in ("dev", "holdout"):
+        rows = division.rows[role]
+        unknown = class_indices(rows["label"], task.classes).isna()
+        if role in files.rows:
+            foreign = rows[unknown & ~rows["label"].isin(files.rows["train"]["label"].unique())]
+            if len(foreign) > MAX_UNKNOWN_SHARE * len(rows):
+                raise unknown_class(foreign["written"], task.classes, files.names[role])
+        division.drop(role, unknown, "the class has no training rows")
+
+
+def _fingerprint(examples: pd.DataFrame, task: Task) -> str:
+    digest = sha256("\0".join(task.classes).encode())
+    digest.update("".join(examples["key"].tolist()).encode())  # keys stand for the text and group
+    digest.update(examples["label"].to_numpy("<f8").tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _facts(
+    task: Task, files: _Files, division: TaskSplit, examples: dict[str, pd.DataFrame]
+) -> dict[str, Any]:
+    # The holdout's labels stay unseen, even in summary.
+    labels = {role: examples[role]["label"] for role in ("train", "dev")}
+    facts: dict[str, Any] = {}
+    if task.classes:
+        counts = {
+            r: v.value_counts().reindex(range(len(task.classes)), fill_value=0) for r, v in labels.items()
+        }
+        facts["balance"] = {r: dict(zip(task.classes, n.tolist(), strict=True)) for r, n in counts.items()}
+    else:
+        facts["range"] = {role: [float(v.min()), float(v.max())] for role, v in labels.items()}
+    rows = division.rows
+    return facts | {
+        "duplicates": {role: int(rows[role]["example"].duplicated().sum()) for role in ROLES},
+        "conflicts": {r: int((rows[r].groupby("example")["label"].nunique() > 1).sum()) for r in labels},
+        "overlaps": {
+            f"{a}/{b}": int(files.rows[b]["example"].isin(files.rows[a]["example"]).sum())
+            for a, b in combinations(files.rows, 2)
+        },
+        "set_aside": {role: len(rows[role]) for role in ROLES if role not in files.rows},
+        "dropped": division.dropped,
+        "skipped_lines": {
+            r: lines[:LINES_SHOWN].tolist() for r, lines in files.skipped.items() if len(lines)
+        },
+    }

@@ -1,0 +1,154 @@
+"""Divide every task's rows into train, dev and holdout, so that no example or group is on two sides.
+
+The tasks are divided together because they share an encoder: a sentence in one task's train would leak into
+another's holdout. Nothing here depends on the order of rows or tasks, or on a label in any holdout.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from tunesemble.core.config.sources import Size, Split
+from tunesemble.core.data.examples import group_names, stable_hash
+from tunesemble.core.errors import InputError
+
+AUTO_SHARE = {"holdout": 0.10, "dev": 0.15}
+# `auto` stops at 5,000 rows, where an accuracy's 95% interval is within 1.4 points, or later if the rarest
+# class needs that to reach 200 rows, where its recall's is within 7.
+AUTO_CAP_ROWS = 5_000
+AUTO_CAP_ROWS_PER_CLASS = 200
+MIN_ROWS = {"train": 10, "dev": 5, "holdout": 2}
+MIN_GROUPS = 2  # for dev to be cut into folds, and for the holdout's score to have an interval
+
+
+@dataclass
+class TaskSplit:
+    """One task's rows by role. It starts with the user's own files; `divide` adds the missing roles."""
+
+    has_classes: bool
+    rows: dict[str, pd.DataFrame]
+    dropped: list[dict[str, str | int]] = field(default_factory=list)
+
+    def drop(self, role: str, unwanted: pd.Series, why: str) -> None:
+        if unwanted.any():
+            self.rows[role] = self.rows[role][~unwanted]
+            self.dropped.append({"split": role, "rows": int(unwanted.sum()), "why": why})
+
+
+def divide(tasks: Mapping[str, TaskSplit], split: Split) -> None:
+    _number_groups(tasks.values(), split.seed)
+    # The user's own files come first, so that setting rows aside never takes any from them.
+    _drop_copies(tasks.values(), of="holdout", from_roles=("dev", "train"))
+    _drop_copies(tasks.values(), of="dev", from_roles=("train",))
+    totals = {name: len(task.rows["train"]) for name, task in tasks.items()}
+    for role, size in (("holdout", split.holdout), ("dev", split.dev)):
+        lacking = {name: task for name, task in tasks.items() if role not in task.rows}
+        wanted = {name: _row_count(size, role, totals[name], name) for name in lacking}
+        queues = _holdout_queues(lacking) if role == "holdout" else _dev_queues(lacking, tasks.values())
+        chosen = _choose(queues, wanted)
+        if size == "auto":
+            # The cap reads labels only outside the uncapped choice, and then chooses within it.
+            wanted = {name: min(wanted[name], _cap(task, chosen)) for name, task in lacking.items()}
+            queues = {name: queue[queue.index.isin(chosen)] for name, queue in queues.items()}
+            chosen = _choose(queues, wanted)
+        for task in lacking.values():
+            train = task.rows["train"]
+            aside = train["group_hash"].isin(chosen)
+            task.rows[role], task.rows["train"] = train[aside], train[~aside]
+        _drop_copies(tasks.values(), of=role, from_roles=("train",))
+
+
+def _number_groups(tasks: Collection[TaskSplit], seed: int) -> None:
+    """Give each row a seeded `group_hash`, which both names its group and orders the groups."""
+    # An example that has a group in one task has it in all, even those without the column.
+    grouped = pd.concat(
+        rows.loc[rows["group"] != "", ["example", "group"]] for task in tasks for rows in task.rows.values()
+    )
+    known = grouped.sort_values("group").drop_duplicates("example").set_index("example")["group"]
+    for task in tasks:
+        for rows in task.rows.values():
+            inherited = known.reindex(rows["example"], fill_value="").set_axis(rows.index)
+            rows["group"] = rows["group"].where(rows["group"] != "", inherited)
+            rows["group_hash"] = stable_hash(f"{seed}:{group}" for group in group_names(rows))
+
+
+def _drop_copies(tasks: Collection[TaskSplit], of: str, from_roles: tuple[str, ...]) -> None:
+    guarded = [task.rows[of][["example", "group_hash"]] for task in tasks if of in task.rows]
+    if not guarded:
+        return
+    taken = pd.concat(guarded)
+    for task in tasks:
+        for role in from_roles:
+            for column, noun in (("example", "example"), ("group_hash", "group")):
+                if role in task.rows:
+                    copies = task.rows[role][column].isin(taken[column])
+                    task.drop(role, copies, f"the same {noun} is in a {of} set")
+
+
+def _row_count(size: Size, role: str, total: int, name: str) -> int:
+    if size == "auto":
+        return max(round(AUTO_SHARE[role] * total), MIN_ROWS[role])
+    if size >= total > 0:
+        raise InputError(f"split.{role}: cannot set aside {size} of the {total} training rows of {name}")
+    return max(round(size * total), 1) if 0 < size < 1 else int(size)
+
+
+def _cap(task: TaskSplit, chosen: list[int]) -> int:
+    train = task.rows["train"]
+    labels = train.loc[~train["group_hash"].isin(chosen), "label"]
+    if not task.has_classes or labels.empty:
+        return AUTO_CAP_ROWS
+    return max(AUTO_CAP_ROWS, math.ceil(AUTO_CAP_ROWS_PER_CLASS * len(labels) / labels.value_counts().min()))
+
+
+# A *queue* is a task's groups in the order in which they are set aside: row counts, indexed by group_hash.
+
+
+def _holdout_queues(tasks: Mapping[str, TaskSplit]) -> dict[str, pd.Series]:
+    return {name: task.rows["train"].groupby("group_hash").size() for name, task in tasks.items()}
+
+
+def _dev_queues(tasks: Mapping[str, TaskSplit], every_task: Collection[TaskSplit]) -> dict[str, pd.Series]:
+    """Unlike the holdout, dev may look at labels: classes are spread evenly, and each stays in train."""
+    last_of_a_class = [
+        group_hash
+        for task in every_task
+        if task.has_classes
+        for group_hash in task.rows["train"].groupby("label")["group_hash"].max().tolist()
+    ]
+    queues = _holdout_queues(tasks)
+    for name, task in tasks.items():
+        queue = queues[name]
+        if task.has_classes:
+            groups = task.rows["train"].sort_values(["group_hash", "label"]).drop_duplicates("group_hash")
+            classes = groups.set_index("group_hash").groupby("label")["label"]
+            place = (classes.cumcount() + 0.5) / classes.transform("size")
+            queue = queue.loc[place.sort_values(kind="stable").index]
+        queues[name] = queue[~queue.index.isin(last_of_a_class)]
+    return queues
+
+
+def _choose(queues: Mapping[str, pd.Series], wanted: Mapping[str, int]) -> list[int]:
+    """The group hashes to set aside, such that each task gets as near its wanted rows as groups allow."""
+    chosen: list[int] = []
+    settled: list[int] = []
+    # A task counts what smaller tasks chose, and takes other groups of theirs only as a last resort.
+    for name in sorted(queues, key=lambda name: (queues[name].sum(), name)):
+        queue = queues[name]
+        taken, shared = queue.index.isin(chosen), queue.index.isin(settled)
+        missing = wanted[name] - queue[taken].sum()
+        waiting = pd.concat([queue[~shared], queue[shared & ~taken]])
+        picked = []
+        for group_hash, rows in zip(waiting.index.tolist(), waiting.tolist(), strict=True):
+            if missing <= 0:
+                break
+            if rows < 2 * missing:  # it brings the count nearer
+                picked.append(group_hash)
+                missing -= rows
+        if wanted[name] and (short := MIN_GROUPS - len(picked) - taken.sum()) > 0:
+            picked += waiting[~waiting.index.isin(picked)].nsmallest(short).index.tolist()
+        chosen += picked
+        settled += queue.index.tolist()
+    return chosen

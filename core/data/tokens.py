@@ -1,0 +1,139 @@
+"""Text to token ids, once; then ids to the sequences that a recipe asks for, by array arithmetic."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+import tokenizers
+
+TEXT_COLUMNS = ("text_a", "text_b")
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges start..start + length, joined end to end."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+class Ragged:
+    """Rows of token ids of unequal length, stored end to end."""
+
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        self.ids = ids
+        self.lengths = lengths
+        self.starts = np.cumsum(lengths) - lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """What the encoder reads: ids with their special tokens."""
+
+    tokens: Ragged
+    # [sequences]: the position at which segment 1 begins; the length where there is none.
+    boundaries: np.ndarray
+    # [sequences]: whether any of the text was cut off.
+    truncated: np.ndarray
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One split of one task, ready for the encoder."""
+
+    sides: Sequence[Sequences]
+    labels: np.ndarray
+    # A teacher's probabilities or scores, to learn in place of the labels.
+    targets: np.ndarray | None = None
+
+
+class Tokenizer:
+    def __init__(self, tokenizer_json: str) -> None:
+        self.backend = tokenizers.Tokenizer.from_str(_without_special_pieces(tokenizer_json))
+        # A "[SEP]" in someone's text is five characters, not a separator.
+        self.backend.encode_special_tokens = True
+        # Families differ in their special tokens, so read them off an example: open A middle B close.
+        probe = self.backend.encode("a", "a")
+        first = [i for i, owner in enumerate(probe.sequence_ids) if owner == 0]
+        second = [i for i, owner in enumerate(probe.sequence_ids) if owner == 1]
+        self.open = probe.ids[: first[0]]
+        self.middle = probe.ids[first[-1] + 1 : second[0]]
+        self.close = probe.ids[second[-1] + 1 :]
+        # RoBERTa's tokenizers leave both texts in segment 0, even for a model that has two.
+        self.marks_second = probe.type_ids[second[0]] == 1
+
+    def tokenise(self, examples: pd.DataFrame) -> list[Ragged]:
+        """One Ragged for each text column, without special tokens and not yet cut to length."""
+        return [self._tokenise(examples[column].tolist()) for column in TEXT_COLUMNS if column in examples]
+
+    def surely_fits(self, examples: pd.DataFrame, max_length: int) -> pd.Series:
+        """Rows too short to be cut: ASCII gives at most a token a character, and one before the text."""
+        texts = [examples[column] for column in TEXT_COLUMNS if column in examples]
+        most = sum((text.str.len() + 1).where(text.str.isascii(), np.inf) for text in texts)
+        return most <= max_length - len(self.open + self.middle + self.close)
+
+    def _tokenise(self, texts: list[str], chunk: int = 2048) -> Ragged:
+        ids = [np.empty(0, np.int32)]
+        lengths: list[int] = []
+        for start in range(0, len(texts), chunk):  # An Encoding is a hundred times the size of its ids.
+            encodings = self.backend.encode_batch_fast(texts[start : start + chunk], add_special_tokens=False)
+            rows = [encoding.ids for encoding in encodings]
+            ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
+            lengths += map(len, rows)
+        return Ragged(np.concatenate(ids), np.array(lengths, np.int64))
+
+    def sequences(self, texts: Sequence[Ragged], pairs: str, max_length: int) -> list[Sequences]:
+        """One Sequences for a single text or a cross-encoded pair; two for a pair encoded apart."""
+        if pairs == "cross":
+            return [self._assemble(texts, max_length)]
+        return [self._assemble([text], max_length) for text in texts]
+
+    def _assemble(self, texts: Sequence[Ragged], max_length: int) -> Sequences:
+        specials = [self.open, self.middle, self.close] if len(texts) == 2 else [self.open, self.close]
+        special_count = sum(map(len, specials))
+        kept = _truncate([text.lengths for text in texts], max_length - special_count)
+        lengths = np.sum(kept, axis=0) + special_count
+        tokens = Ragged(np.empty(lengths.sum(), np.int32), lengths)
+        cursor, boundaries = tokens.starts.copy(), lengths
+        for index, special in enumerate(specials):
+            for token in special:
+                tokens.ids[cursor] = token
+                cursor += 1
+            if index == 1 and self.marks_second:
+                boundaries = cursor - tokens.starts
+            if index < len(texts):
+                text = texts[index]
+                tokens.ids[spans(cursor, kept[index])] = text.ids[spans(text.starts, kept[index])]
+                cursor += kept[index]
+        truncated = np.sum([text.lengths for text in texts], axis=0) > max_length - special_count
+        return Sequences(tokens, boundaries, truncated)
+
+
+def _without_special_pieces(tokenizer_json: str) -> str:
+    """XLM-RoBERTa also lists "</s>" and the like as ordinary pieces, which would match someone's text."""
+    if '"Unigram"' not in tokenizer_json:
+        return tokenizer_json
+    settings = json.loads(tokenizer_json)
+    if settings["model"]["type"] == "Unigram":
+        special = {token["content"] for token in settings["added_tokens"] if token["special"]}
+        for piece in settings["model"]["vocab"]:
+            if piece[0] in special:
+                piece[0] += " "  # Spaces are replaced before pieces are looked up.
+    return json.dumps(settings)
+
+
+def _truncate(lengths: list[np.ndarray], room: int) -> list[np.ndarray]:
+    """Longest first: the shorter text of a pair keeps up to half the room, and the other takes the rest."""
+    if len(lengths) == 1:
+        return [np.minimum(lengths[0], room)]
+    first, second = lengths
+    shorter = np.minimum(np.minimum(first, second), room // 2)
+    longer = np.minimum(np.maximum(first, second), room - shorter)
+    return [np.where(first <= second, shorter, longer), np.where(first <= second, longer, shorter)]
+
+
+load_tokenizer = lru_cache(maxsize=4)(Tokenizer)

@@ -1,0 +1,172 @@
+"""Heads: from pooled vectors to an output, its loss, its distance to another output, and a prediction."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.task import Task
+from tunesemble.core.models.minbert.dropout import Dropout
+from tunesemble.core.models.minbert.encoder import Dense
+
+HEAD_SITE = -1
+
+
+class Head(nn.Module):
+    """`forward` takes [sides, rows, width]; there are two sides for a pair that is encoded apart."""
+
+    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
+        super().__init__()
+        self.task, self.recipe = task, recipe
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        """[rows]"""
+        raise NotImplementedError
+
+    def divergence(self, output: Tensor, other: Tensor) -> Tensor:
+        """How far apart two outputs are, as SMART and Bregman measure it."""
+        return F.mse_loss(output, other)
+
+    def predict(self, output: Tensor) -> Tensor:
+        """Probabilities [rows, classes], or scores [rows] in the labels' units."""
+        raise NotImplementedError
+
+
+def _side_by_side(pooled: Tensor, dropout: Dropout) -> Tensor:
+    return dropout(pooled.transpose(0, 1).flatten(1), HEAD_SITE)
+
+
+def _cosine(pooled: Tensor) -> Tensor:
+    return F.cosine_similarity(pooled[0], pooled[1])
+
+
+def _two_classes(logit: Tensor) -> Tensor:
+    """Softmax over (0, logit) is the sigmoid, so cross-entropy and KL need no case for one logit."""
+    return F.pad(logit, (1, 0))
+
+
+class ClassHead(Head):
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(output, labels, reduction="none")
+
+    def divergence(self, output: Tensor, other: Tensor) -> Tensor:
+        log_p, log_q = output.log_softmax(-1), other.log_softmax(-1)
+        return ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum(-1).mean()  # KL(p, q) + KL(q, p)
+
+    def predict(self, output: Tensor) -> Tensor:
+        return output.softmax(-1)
+
+
+class LinearClasses(ClassHead):
+    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
+        super().__init__(task, recipe, inputs)
+        self.dense = Dense(inputs, len(task.classes) if len(task.classes) > 2 else 1)
+
+    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
+        logits = self.dense(_side_by_side(pooled, dropout))
+        return logits if logits.shape[1] > 1 else _two_classes(logits)
+
+
+class LinearScore(Head):
+    """Learns standardised labels, so that their unit changes nothing."""
+
+    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
+        super().__init__(task, recipe, inputs)
+        self.dense = Dense(inputs, 1)
+
+    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
+        return self.dense(_side_by_side(pooled, dropout))[:, 0]
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        return (output - (labels - self.task.mean) / self.task.std).square()
+
+    def predict(self, output: Tensor) -> Tensor:
+        return output * self.task.std + self.task.mean
+
+
+class CosineClasses(ClassHead):
+    """The cosine as a logit. The slope is fixed, since at an encoder's learning rate it would not move."""
+
+    SLOPE = 10.0
+    midpoint = 0.5
+
+    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
+        return _two_classes(self.SLOPE * (_cosine(pooled) - self.midpoint)[:, None])
+
+
+# name -> (cosine, low, high) -> (the output, what the lowest and the highest label become)
+SCALINGS: dict[str, Callable[[Tensor, float, float], tuple[Tensor, float, float]]] = {
+    "none": lambda cos, low, high: (cos, low, high),
+    "stretch": lambda cos, low, high: (low + (high - low) * cos, low, high),
+    "sigmoid": lambda cos, low, high: (low + (high - low) * cos.sigmoid(), low, high),
+    "shift": lambda cos, low, high: (low + (high - low) * (cos + 1) / 2, low, high),
+    "labels_signed": lambda cos, low, high: (cos, -1.0, 1.0),
+    "labels_unit": lambda cos, low, high: (cos, 0.0, 1.0),
+}
+
+
+class CosineScore(Head):
+    """The output is the bare cosine; the loss scaling says how it is compared with labels."""
+
+    def _scale(self, cos: Tensor) -> tuple[Tensor, float, float]:
+        return SCALINGS[self.recipe.loss_scaling](cos, self.task.low, self.task.high)
+
+    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
+        return _cosine(pooled)
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        scaled, bottom, top = self._scale(output)
+        share = (labels - self.task.low) / (self.task.high - self.task.low)
+        return (scaled - (bottom + share * (top - bottom))).square()
+
+    def divergence(self, output: Tensor, other: Tensor) -> Tensor:
+        return F.mse_loss(self._scale(output)[0], self._scale(other)[0])
+
+    def predict(self, output: Tensor) -> Tensor:
+        scaled, bottom, top = self._scale(output)
+        return self.task.low + (scaled - bottom) / (top - bottom) * (self.task.high - self.task.low)
+
+
+def _embedding_loss(cos: Tensor, alike: Tensor, margin: float) -> Tensor:
+    return torch.where(alike, 1 - cos, F.relu(cos - margin))
+
+
+class EmbeddingClasses(CosineClasses):
+    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
+        super().__init__(task, recipe, inputs)
+        self.midpoint = (1 + recipe.cosine.margin) / 2
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        alike = labels == 1 if labels.ndim == 1 else labels[:, 1] > 0.5  # A teacher gives probabilities.
+        return _embedding_loss(output[:, 1] / self.SLOPE + self.midpoint, alike, self.recipe.cosine.margin)
+
+
+class EmbeddingScore(CosineScore):
+    """Labels above the middle of their range count as alike. The margin stands for the lowest label."""
+
+    def _scale(self, cos: Tensor) -> tuple[Tensor, float, float]:
+        return cos, self.recipe.cosine.margin, 1.0
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        return _embedding_loss(
+            output, labels > (self.task.low + self.task.high) / 2, self.recipe.cosine.margin
+        )
+
+
+# (how the vectors are scored, the task's kind)
+HEADS: dict[tuple[str, str], type[Head]] = {
+    ("linear", "classification"): LinearClasses,
+    ("linear", "regression"): LinearScore,
+    ("standard", "classification"): CosineClasses,
+    ("standard", "regression"): CosineScore,
+    ("embedding", "classification"): EmbeddingClasses,
+    ("embedding", "regression"): EmbeddingScore,
+}
+
+
+def build_head(task: Task, recipe: Recipe, width: int) -> Head:
+    apart = task.is_pair and recipe.pairs != "cross"
+    scoring = recipe.cosine.loss if apart and recipe.pairs == "cosine" else "linear"
+    return HEADS[scoring, task.kind](task, recipe, 2 * width if apart else width)

@@ -1,0 +1,56 @@
+"""Predictions from stored weights. Dev scoring and exports both go through here."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunesemble.core.data.tokens import Sequences
+from tunesemble.core.hardware import compute_dtype, to_device
+from tunesemble.core.models.minbert.packing import WIDTH_STEP, pack
+from tunesemble.core.models.model import Model
+from tunesemble.core.models.spec import ModelSpec
+
+# On a CPU a batch should stay within the cache; an accelerator wants few, large launches.
+CPU_BATCH_TOKENS = 2048
+ACCELERATOR_BATCH_TOKENS = 32768
+
+
+def load_model(spec: ModelSpec, weights: Mapping[str, Tensor], device: torch.device) -> Model:
+    """A half-precision recipe is served in whatever suits this device, wherever it was trained."""
+    precision = "float32" if spec.recipe.precision == "float32" else "auto"
+    dtype = compute_dtype(precision, device)
+    model = Model(spec).adopt(weights, device, dtype)
+    if device.type == "cpu" and dtype == torch.bfloat16 and torch.backends.mkldnn.is_available():
+        model.encoder.prepack(CPU_BATCH_TOKENS)
+    return model
+
+
+@torch.no_grad()
+def pool_all(model: Model, task: int, sides: Sequence[Sequences]) -> Tensor:
+    """[sides, rows, width].
+
+    A sequence gets a grid row to itself, as wide as its own length rounded up. The arithmetic on it is
+    then the same whatever else is in the batch, which matters once results are rounded to half precision.
+    """
+    device = model.encoder.words.device
+    budget = CPU_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+    pooled = torch.empty(len(sides), len(sides[0].tokens), model.spec.architecture.width, device=device)
+    for vectors, side in zip(pooled, sides, strict=True):
+        widths = -(-side.tokens.lengths // WIDTH_STEP) * WIDTH_STEP
+        for width in np.unique(widths):
+            alike = np.flatnonzero(widths == width)
+            size = max(1, budget // width)
+            for rows in np.split(alike, range(size, len(alike), size)):
+                vectors[to_device(rows, device)] = model.pool(
+                    task, pack([side], rows, device, share_rows=False)
+                )
+    return pooled
+
+
+@torch.no_grad()
+def predict_pooled(model: Model, task: int, pooled: Tensor) -> np.ndarray:
+    """Probabilities [rows, classes] or scores [rows]."""
+    # In float64, since labels such as prices or years leave float32 few digits for their differences.
+    return model.head(task).predict(model.output(task, pooled).cpu().double()).numpy()

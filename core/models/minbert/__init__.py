@@ -1,0 +1,1 @@
+"""Our own BERT, on packed batches."""

@@ -1,0 +1,138 @@
+"""minBERT: the one encoder behind BERT, DistilBERT, RoBERTa and XLM-RoBERTa, on packed batches.
+
+The rest of the code uses `embed`, `forward` and `pool`. Parameters are created empty, because every
+one of them is about to be replaced by a pretrained or a stored value.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tunesemble.core.config.architecture import Architecture
+from tunesemble.core.models.minbert.attention import attend, attend_from_first
+from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
+from tunesemble.core.models.minbert.packing import Packed
+
+# (layer number, the layer's input) -> a term to add before that layer's last norm.
+Branch = Callable[[int, Tensor], Tensor]
+
+
+def empty(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape))
+
+
+class Dense(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight, self.bias = empty(outputs, inputs), empty(outputs)
+
+    def forward(self, values: Tensor, gelu: bool = False) -> Tensor:
+        if self.weight.is_mkldnn:
+            fused, approximation = ("gelu", "none") if gelu else ("none", "")
+            return torch.ops.mkldnn._linear_pointwise(
+                values, self.weight, self.bias, fused, [], approximation
+            )
+        output = F.linear(values, self.weight, self.bias)
+        return F.gelu(output) if gelu else output
+
+    def prepack(self, rows: int) -> None:
+        """For prediction on a CPU: lays the weight out once as oneDNN otherwise does at every product."""
+        self.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(self.weight, rows), False)
+
+
+class Norm(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.weight, self.bias = empty(architecture.width), empty(architecture.width)
+        self.epsilon = architecture.norm_epsilon
+
+    def forward(self, values: Tensor) -> Tensor:
+        return F.layer_norm(values, self.weight.shape, self.weight, self.bias, self.epsilon)
+
+
+class Layer(nn.Module):
+    def __init__(self, architecture: Architecture, number: int) -> None:
+        super().__init__()
+        width = architecture.width
+        self.heads, self.number = architecture.heads, number
+        self.qkv = Dense(width, 3 * width)
+        self.attention_out = Dense(width, width)
+        self.attention_norm = Norm(architecture)
+        self.expand = Dense(width, architecture.inner_width)
+        self.contract = Dense(architecture.inner_width, width)
+        self.output_norm = Norm(architecture)
+
+    def forward(
+        self, hidden: Tensor, packed: Packed, dropout: Dropout, branch: Branch | None, first_only: bool
+    ) -> Tensor:
+        def narrow(values: Tensor) -> Tensor:
+            return values.index_select(0, packed.starts[:-1]) if first_only else values
+
+        site, qkv = 1 + 3 * self.number, self.qkv
+        if first_only:
+            context = attend_from_first(hidden, qkv.weight, qkv.bias, packed, self.heads, dropout, site)
+        else:
+            context = attend(qkv(hidden), packed, self.heads, dropout, site)
+        attended = self.attention_norm(dropout.add(narrow(hidden), self.attention_out(context), site + 1))
+        output = dropout.add(attended, self.contract(self.expand(attended, gelu=True)), site + 2)
+        if branch is not None:
+            output = output + narrow(branch(self.number, hidden))
+        return self.output_norm(output)
+
+
+class Encoder(nn.Module):
+    def __init__(self, architecture: Architecture, with_pooler: bool) -> None:
+        super().__init__()
+        width = architecture.width
+        self.segment_count = architecture.segments
+        self.words = empty(architecture.vocabulary, width)
+        self.positions = empty(architecture.max_length, width)
+        if architecture.segments > 1:
+            self.segments = empty(architecture.segments, width)
+        self.embedding_norm = Norm(architecture)
+        self.layers = nn.ModuleList(Layer(architecture, number) for number in range(architecture.layers))
+        if with_pooler:
+            self.pooler = Dense(width, width)
+
+    def prepack(self, rows: int) -> None:
+        last = self.layers[-1].qkv  # `attend_from_first` reads this weight itself.
+        for module in self.layers.modules():
+            if isinstance(module, Dense) and module is not last:
+                module.prepack(rows)
+
+    def embed(self, packed: Packed) -> Tensor:
+        """[tokens, width] in float32, so that a small perturbation survives until the first norm."""
+        # A sparse gradient spares the CPU a table of zeros at every step.
+        embedded = F.embedding(packed.ids, self.words, sparse=self.words.is_cpu)
+        # Not index_select, whose gradient CUDA adds up in no fixed order.
+        embedded = embedded + F.embedding(packed.positions, self.positions)
+        if self.segment_count > 1:
+            embedded = embedded + F.one_hot(packed.segments, self.segment_count).float() @ self.segments
+        return embedded
+
+    def forward(
+        self,
+        embedded: Tensor,
+        packed: Packed,
+        dropout: Dropout = NO_DROPOUT,
+        branch: Branch | None = None,
+        first_only: bool = False,
+    ) -> Tensor:
+        """The last hidden states, [tokens, width]; or only that of each sequence's first token."""
+        hidden = dropout(self.embedding_norm(embedded).to(next(self.layers.parameters()).dtype), 0)
+        for number, layer in enumerate(self.layers, 1):
+            hidden = layer(hidden, packed, dropout, branch, first_only and number == len(self.layers))
+        return hidden
+
+    def pool(
+        self, pooling: str, embedded: Tensor, packed: Packed, dropout: Dropout, branch: Branch | None
+    ) -> Tensor:
+        """One float32 vector for each sequence."""
+        if pooling == "mean":
+            hidden = self(embedded, packed, dropout, branch).float()
+            tokens = torch.arange(len(hidden), device=hidden.device)
+            return F.embedding_bag(tokens, hidden, packed.starts, mode="mean")[:-1]
+        first = self(embedded, packed, dropout, branch, first_only=True).float()
+        return torch.tanh(self.pooler(first)) if pooling == "pooler" else first

@@ -1,0 +1,85 @@
+"""The multitask model: one encoder, and an adapter and a head for each task."""
+
+import zlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.task import Task
+from tunesemble.core.models.adapters import ADAPTERS, Adapter
+from tunesemble.core.models.heads import Head, build_head
+from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
+from tunesemble.core.models.minbert.encoder import Encoder
+from tunesemble.core.models.minbert.packing import Packed
+from tunesemble.core.models.minbert.pretrained_weights import read_encoder_weights
+from tunesemble.core.models.pretrained import Pretrained
+from tunesemble.core.models.spec import ModelSpec
+
+
+class Model(nn.Module):
+    """Tasks are addressed by their place in `spec.tasks`."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        recipe, architecture = spec.recipe, spec.architecture
+        self.spec = spec
+        self.encoder = Encoder(architecture, with_pooler=recipe.pooling == "pooler")
+        self.poolings = [_pooling(task, recipe) for task in spec.tasks]
+        adapter = ADAPTERS[recipe.adapter]
+        self.adapters = nn.ModuleList(adapter(architecture, recipe.adapter_size or 0) for _ in spec.tasks)
+        self.heads = nn.ModuleList(build_head(task, recipe, architecture.width) for task in spec.tasks)
+
+    def head(self, task: int) -> Head:
+        return self.heads[task]  # type: ignore[return-value]
+
+    def pool(
+        self, task: int, packed: Packed, dropout: Dropout = NO_DROPOUT, embedded: Tensor | None = None
+    ) -> Tensor:
+        """[sequences, width]. A frozen encoder is a fixed function, so it runs without dropout."""
+        adapter: Adapter = self.adapters[task]  # type: ignore[assignment]
+        return self.encoder.pool(
+            self.poolings[task],
+            self.encoder.embed(packed) if embedded is None else embedded,
+            packed,
+            NO_DROPOUT if self.spec.recipe.frozen else dropout,
+            adapter.branch(packed),
+        )
+
+    def output(self, task: int, pooled: Tensor, dropout: Dropout = NO_DROPOUT) -> Tensor:
+        """From [sides, rows, width]."""
+        return self.heads[task](self.adapters[task](pooled), dropout)
+
+    def runs_in_half(self, name: str) -> bool:
+        """Whether a parameter belongs to the bulk of the work. Embeddings and heads stay in float32."""
+        return name.startswith("encoder.layers.") or (
+            name.startswith("adapters.") and self.spec.recipe.adapter == "pal"
+        )
+
+    def adopt(self, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> "Model":
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(False)
+            value = weights[name].to(device, dtype if self.runs_in_half(name) else torch.float32)
+            torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))
+        return self
+
+
+def _pooling(task: Task, recipe: Recipe) -> str:
+    """The first token sums a text up only once it has been trained to; the mean does so from the start."""
+    if recipe.pooling != "auto":
+        return recipe.pooling
+    return "mean" if recipe.frozen or (task.is_pair and recipe.pairs == "cosine") else "first"
+
+
+def initial_weights(model: Model, pretrained: Pretrained) -> dict[str, Tensor]:
+    """Pretrained values for the encoder, and BERT's own initialisation for the rest."""
+    names = [name for name, _ in model.encoder.named_parameters()]
+    weights = {f"encoder.{name}": value for name, value in read_encoder_weights(pretrained, names).items()}
+    for name, parameter in model.named_parameters():
+        if name not in weights:
+            # Seeded by name, so that adding an adapter does not change how the heads start.
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), model.spec.recipe.seed))
+            scale = 0.02 if parameter.ndim > 1 else 0.0
+            weights[name] = scale * torch.randn(parameter.shape, generator=generator)
+    return weights

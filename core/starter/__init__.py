@@ -1,0 +1,1 @@
+"""`init`: proposes a study file for a folder of tables."""

@@ -1,0 +1,105 @@
+"""For `init`: the tasks that a folder of tables offers, each proved by reading and splitting it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from tunesemble.core.config.schema import parse
+from tunesemble.core.config.sources import Split, TaskSource, fold
+from tunesemble.core.config.study import MAX_TASKS
+from tunesemble.core.data.dataset import TaskData, prepare
+from tunesemble.core.data.tables import Columns, read_chunks, read_header
+from tunesemble.core.errors import InputError
+from tunesemble.core.starter.columns import FAMILIAR_NAMES, Guess, guess_columns
+from tunesemble.core.starter.files import Files, group_files
+
+MOST_NAME_BYTES = 70
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: TaskSource
+    guess: Guess
+    test_has_labels: bool
+
+
+@dataclass(frozen=True)
+class Proposed:
+    candidate: Candidate
+    data: TaskData
+
+
+def propose_tasks(data: Path, encoding: str) -> tuple[dict[str, Proposed], list[str]]:
+    """The tasks by name, and why each other file is left out. Raises InputError if there is no task."""
+    if not data.exists():
+        raise InputError(f"{data}: no such folder")
+    groups, skipped = group_files(data)
+    candidates: dict[str, Candidate] = {}
+    for name, files in groups.items():
+        try:
+            if len(candidates) == MAX_TASKS:
+                raise InputError(f"{files['train']}: a study has at most {MAX_TASKS} tasks")
+            candidate = _candidate(files, encoding, skipped)
+            candidates[_task_name(name or candidate.source.label, candidates)] = candidate
+        except InputError as error:
+            skipped += [
+                str(error),
+                *(f"{files[role]}: its training file is skipped" for role in files if role != "train"),
+            ]
+    prepared = _those_that_work({name: each.source for name, each in candidates.items()}, skipped)
+    if not prepared:
+        raise InputError(
+            "\n  ".join([f"{data} has no table of labelled texts to propose a task for.", *skipped[:20]])
+        )
+    return {name: Proposed(candidates[name], task) for name, task in prepared.items()}, skipped
+
+
+def _candidate(files: Files, encoding: str, skipped: list[str]) -> Candidate:
+    train = str(files["train"])
+    header = read_header(train, encoding, FAMILIAR_NAMES)
+    if len(header) < 2:
+        raise InputError(f"{train}: no header row with two or more columns, for the text and its label")
+    if not (chunks := list(read_chunks(train, Columns(header), encoding))):
+        raise InputError(f"{train}: there are no rows below the header")
+    guess = guess_columns(pd.concat(chunks), train)
+    texts, label = [text.name for text in guess.texts], guess.label.name
+    id_ = guess.id.name if guess.id else None
+    first_rows = {}
+    for role, path in files.items():
+        wanted = Columns(texts if role == "test" else [*texts, label], list(filter(None, [label, id_])))
+        try:
+            first_rows[role] = next(read_chunks(path, wanted, encoding, chunk_rows=100))
+        except (InputError, StopIteration) as error:
+            skipped.append(str(error) or f"{path}: there are no rows below the header")
+    settings = {
+        "kind": guess.kind,
+        "text": texts,
+        "label": label,
+        "id": id_ if all(id_ in rows for rows in first_rows.values()) else None,
+        "encoding": encoding,
+        **{role: str(files[role]) for role in first_rows},
+    }
+    test = first_rows.get("test", {})
+    return Candidate(parse(TaskSource, settings, train), guess, label in test and test[label].nunique() > 1)
+
+
+def _task_name(wish: str, taken: dict[str, Candidate]) -> str:
+    printable = "".join(char if char.isprintable() else " " for char in wish)
+    stem = printable.encode()[:MOST_NAME_BYTES].decode(errors="ignore").strip() or "task"
+    names = [stem, *(f"{stem}-{number}" for number in range(2, MAX_TASKS + 2))]
+    return next(name for name in names if fold(name) not in set(map(fold, taken)))
+
+
+def _those_that_work(sources: dict[str, TaskSource], skipped: list[str]) -> dict[str, TaskData]:
+    """Tasks are split together, so one can fail only beside another. Usually none fails."""
+    try:
+        return prepare(sources, Split()).tasks if sources else {}
+    except InputError:
+        prepared: dict[str, TaskData] = {}
+    for name, source in sources.items():
+        try:
+            prepared = prepare({known: sources[known] for known in prepared} | {name: source}, Split()).tasks
+        except InputError as error:
+            skipped.append(f"the task {name!r}: {error}")
+    return prepared

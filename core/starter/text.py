@@ -1,0 +1,106 @@
+"""For `init`: proposed tasks as a commented study file."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.study_file import FILE_KEYS
+from tunesemble.core.starter.hints import is_foreign, is_uneven, long_tokens, suited_epochs
+from tunesemble.core.starter.tasks import Proposed
+
+MULTILINGUAL_ENCODER = "google-bert/bert-base-multilingual-cased"
+SMALL_ENCODER = "google/bert_uncased_L-2_H-128_A-2"
+SMALL_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+LONGEST_INPUT = 512
+MOST_NAMES_SHOWN = 5
+
+
+def quoted(text: str) -> str:
+    """YAML's double quotes, within which `no`, `1.0` and a line break are all text."""
+    plain = text.replace("\\", "\\\\").replace('"', '\\"')
+    return '"' + "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in plain) + '"'
+
+
+def study_text(data: Path, tasks: dict[str, Proposed], home: Path) -> str:
+    """`home` is the folder in which the file will be."""
+    name = (data.resolve().name if data.is_dir() else data.stem)[:100]
+    lines = [
+        "# Proposed by `tunesemble init` from names and contents: check each text, label and kind.",
+        "# Then `tunesemble check` on this file shows what is read, and `tunesemble run` starts the search.",
+        f"name: {quoted(name if name.strip() and name.isprintable() else 'study')}",
+        "",
+        "# Paths are relative to this file. Without a file, dev and holdout are set aside from train.",
+        "tasks:",
+    ]
+    for task, proposed in tasks.items():
+        lines += [f"  {quoted(task)}:", *(f"    {line}" for line in _task_lines(proposed, home))]
+    lines += ["", "# Fixed for all trials. The search varies the learning rate and the other main settings."]
+    lines += ["recipe:", *(f"  {line}" for line in _recipe_lines(tasks))]
+    lines += [
+        "",
+        "# A first try, which ends at whichever limit comes first. Raise them and run again to go on.",
+        "search:",
+        "  trials: 16",
+        "  time: 30m",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(quoted(name[:30]) for name in names[:MOST_NAMES_SHOWN])
+    return shown + (", ..." if len(names) > MOST_NAMES_SHOWN else "")
+
+
+def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
+    source, guess, task = proposed.candidate.source, proposed.candidate.guess, proposed.data.task
+    if not task.classes:
+        doubt = "; classification if they are codes" if guess.label.is_whole else ""
+        yield f"kind: regression  # numbers from {task.low:g} to {task.high:g}{doubt}"
+    else:
+        is_scale = guess.label.is_numeric and len(task.classes) > 2
+        yield (
+            f"kind: classification  # {len(task.classes):,} classes: {_some(list(task.classes))}"
+            + ("; regression if they are a scale" if is_scale else "")
+        )
+    yield f"text: [{', '.join(map(quoted, source.text))}]"
+    others = [column.name for column in guess.other_labels]
+    yield f"label: {quoted(source.label)}" + (f"  # or perhaps {_some(others)}" if others else "")
+    if is_uneven(proposed.data):
+        yield "metric: macro_f1  # the classes are uneven, and accuracy would overlook the rare ones"
+    if source.id:
+        yield f"id: {quoted(source.id)}"
+    for role in FILE_KEYS:
+        if path := getattr(source, role):
+            is_scorable = role == "test" and proposed.candidate.test_has_labels and not source.holdout
+            hint = "  # only predicted; it has labels, so name it `holdout` to be scored on it"
+            yield f"{role}: {quoted(_relative(Path(path), home))}{hint if is_scorable else ''}"
+    if source.encoding != "utf-8":
+        yield f"encoding: {quoted(source.encoding)}"
+
+
+def _relative(path: Path, home: Path) -> str:
+    whole = path.absolute()
+    if ".." in whole.parts:
+        whole = whole.parent.resolve() / whole.name
+    # From the folder's true place, since `..` out of a linked folder leads somewhere else.
+    start = home.absolute() if whole.is_relative_to(home.absolute()) else home.resolve()
+    try:
+        relative = Path(os.path.relpath(whole, start)).as_posix()
+    except ValueError:  # on another Windows drive
+        return whole.as_posix()
+    return whole.as_posix() if relative.startswith("~") else relative
+
+
+def _recipe_lines(tasks: dict[str, Proposed]) -> Iterator[str]:
+    default = Recipe()
+    if foreign := [name for name, proposed in tasks.items() if is_foreign(proposed.data)]:
+        yield f"# Without a GPU, {SMALL_MULTILINGUAL_ENCODER} is quicker."
+        yield f"encoder: {MULTILINGUAL_ENCODER}  # the text of {_some(foreign)} is not English"
+    else:
+        yield f"# Without a GPU, try the tiny {SMALL_ENCODER} first."
+        yield f"encoder: {default.encoder}"
+    if (epochs := suited_epochs(proposed.data for proposed in tasks.values())) > default.epochs:
+        yield f"epochs: {epochs}  # more than the usual {default.epochs}, since there are few rows"
+    if long := [name for name, proposed in tasks.items() if long_tokens(proposed.data) > default.max_length]:
+        yield f"max_length: {LONGEST_INPUT}  # tokens, for the long texts of {_some(long)}"

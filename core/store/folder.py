@@ -1,0 +1,161 @@
+"""The study folder: the one source of truth. Everything else is rebuilt from it."""
+
+import os
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ValidationError
+
+from tunesemble.core.config.schema import S
+from tunesemble.core.config.task import Task
+from tunesemble.core.errors import InputError
+from tunesemble.core.store.records import Checkpoint, Outcome, Proposal, Trial
+from tunesemble.core.store.storage import Damaged, Storage
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tunesemble.core.config.study import Study
+
+FORMAT = 1
+MANIFEST = "study.json"
+PARALLEL_REQUESTS = 16
+
+
+def refuse_newer_format(manifest: dict[str, Any], where: str) -> None:
+    if manifest["format"] > FORMAT:
+        raise InputError(
+            f"{where} was written by a newer tunesemble (format {manifest['format']}). Upgrade to open it."
+        )
+
+
+def trial_file(number: int, name: str = "") -> str:
+    return f"trials/{number:04d}/{name}"
+
+
+def checkpoint_file(checkpoint: Checkpoint, suffix: str) -> str:
+    return trial_file(checkpoint.trial, f"step-{checkpoint.step}.{suffix}")
+
+
+def _recorded_steps(names: list[str]) -> list[int]:
+    return sorted(int(found[1]) for name in names if (found := re.fullmatch(r"step-(\d+)\.json", name)))
+
+
+class StudyFolder:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.storage = Storage(location)
+        if not self.storage.exists(MANIFEST):
+            raise InputError(f"{location} is not a study folder: it has no {MANIFEST}.")
+        self.manifest = self.storage.read_json(MANIFEST)
+        if not isinstance(self.manifest, dict) or "fingerprint" not in self.manifest:
+            raise InputError(f"{location} is not a study folder: its {MANIFEST} is not tunesemble's.")
+        refuse_newer_format(self.manifest, str(location))
+        self.tasks = {task["name"]: Task.model_validate(task) for task in self.manifest["tasks"]}
+        self._trials: dict[int, Trial] = {}
+        self._reading = threading.Lock()
+
+    def __reduce__(self) -> tuple:
+        """Tune copies its searcher. A folder is its location; the rest is a cache."""
+        return StudyFolder, (self.storage.url(),)
+
+    @cached_property
+    def study(self) -> "Study":
+        from tunesemble.core.config.study import Study
+
+        return Study.model_validate(self.manifest["study"])
+
+    def place(self, task: str) -> int:
+        """Files are named by a task's place, since its name may be anything."""
+        return list(self.tasks).index(task)
+
+    def examples(self, task: str, split: Literal["train", "dev"]) -> "pd.DataFrame":
+        return self.storage.read_table(f"data/{self.place(task)}-{split}.parquet")
+
+    def trials(self) -> list[Trial]:
+        """Every trial as it is now. Records never change, so each is read once."""
+        with self._reading:
+            numbers = [int(name) for name in self.storage.list("trials") if name.isdecimal()]
+            stale = [n for n in numbers if n not in self._trials or self._trials[n].outcome is None]
+            known = map(self._trials.get, stale)
+            # A bucket's time goes in waiting for answers.
+            with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+                fresh = (map if self.storage.is_local else pool.map)(self._read_trial, stale, known)
+                self._trials |= {trial.number: trial for trial in fresh if trial}
+            return [self._trials[number] for number in sorted(self._trials)]
+
+    def trial(self, number: int) -> Trial:
+        trial = self._read_trial(number, None)
+        if trial is None:
+            raise InputError(f"{self.storage.url()} has no trial {number}.")
+        return trial
+
+    def _read_trial(self, number: int, known: Trial | None) -> Trial | None:
+        # The outcome is looked for first: once it is there, so is every checkpoint.
+        ended = self.storage.exists(trial_file(number, "outcome.json"))
+        names = self.storage.list(trial_file(number))
+        if not names:
+            return None
+        seen = {checkpoint.step: checkpoint for checkpoint in known.checkpoints} if known else {}
+        steps = _recorded_steps(names)
+        trial = Trial(
+            known.proposal if known else self._record(Proposal, number, "proposal.json"),
+            [seen.get(step) or self._record(Checkpoint, number, f"step-{step}.json") for step in steps],
+            self._record(Outcome, number, "outcome.json") if ended else None,
+            {step for step in steps if f"step-{step}.safetensors" in names},
+        )
+        trial.progress = trial.checkpoints[-1].progress if steps else 0.0
+        if "progress.json" in names and not ended:
+            # It is only for display, and goes when the trial ends.
+            with suppress(FileNotFoundError, Damaged):
+                progress = self.storage.read_json(trial_file(number, "progress.json"))
+                trial.progress = max(trial.progress, progress)
+        return trial
+
+    def _record(self, kind: type[S], number: int, name: str) -> S:
+        try:
+            return kind.model_validate(self.storage.read_json(trial_file(number, name)))
+        except (Damaged, ValidationError, FileNotFoundError):
+            raise Damaged(
+                f"{self.storage.url(trial_file(number, name))} is missing or damaged. "
+                f"Restore it, or delete {self.storage.url(trial_file(number))} to go on without that trial."
+            ) from None
+
+    def checkpoints(self) -> dict[str, Checkpoint]:
+        return {checkpoint.name: checkpoint for trial in self.trials() for checkpoint in trial.checkpoints}
+
+    def openings(self) -> list[dict[str, Any]]:
+        """Each time that the holdout was scored, oldest first."""
+        return [self.storage.read_json(f"openings/{name}") for name in self.storage.list("openings")]
+
+    def add_trial(self, proposal: Proposal) -> None:
+        self.storage.write_json(
+            trial_file(proposal.number, "proposal.json"), proposal.model_dump(mode="json")
+        )
+
+    def end_trial(self, number: int, outcome: Outcome) -> None:
+        # First, since nothing looks at an ended trial's files again.
+        self.tidy_trial(number, resumable=False)
+        self.storage.write_json(trial_file(number, "outcome.json"), outcome.model_dump(mode="json"))
+
+    def tidy_trial(self, number: int, resumable: bool = True) -> None:
+        """Removes half-made checkpoints and outdated resume states. Only for the trial's sole writer."""
+        self.storage.sweep(trial_file(number))
+        names = self.storage.list(trial_file(number))
+        steps = _recorded_steps(names)
+        resume_steps = steps[-1:] if resumable else []
+        for name in names:
+            part = re.fullmatch(r"step-(\d+)\.(.+)", name)
+            if (part and int(part[1]) not in (resume_steps if part[2] == "resume" else steps)) or (
+                name == "progress.json"
+            ):
+                self.storage.remove(trial_file(number, name))
+
+    def drop_weights(self, checkpoint: Checkpoint) -> None:
+        """The record and the predictions stay."""
+        self.storage.remove(checkpoint_file(checkpoint, "safetensors"))
+        with self._reading:
+            self._trials[checkpoint.trial].kept.discard(checkpoint.step)

@@ -1,0 +1,115 @@
+"""Creates a study folder, or reopens one for a study that may have changed since."""
+
+import re
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from tunesemble.core.config.dimensions import Choices, Dimension
+from tunesemble.core.config.study import Study
+from tunesemble.core.config.study_file import FILE_KEYS
+from tunesemble.core.data.dataset import Dataset, TaskData
+from tunesemble.core.errors import InputError
+from tunesemble.core.store.folder import FORMAT, MANIFEST, StudyFolder
+from tunesemble.core.store.storage import Storage
+
+# What an interrupted creation may have left, always beside a lease.
+EARLY_ENTRIES = {"leases", "data", "sealed"}
+
+
+def refuse_unusable(storage: Storage, study: Study, dataset: Dataset) -> None:
+    """Raises unless the place is empty or holds this very data. Writes nothing."""
+    if not storage.exists(MANIFEST):
+        entries = {name for name in storage.list() if not name.startswith(".")}
+        if storage.fs.isfile(storage.url()) or (
+            entries and not ("leases" in entries and entries <= EARLY_ENTRIES)
+        ):
+            raise InputError(
+                f"{storage.url()} already exists and is not a study folder. Choose another with --out."
+            )
+        return
+    if change := _data_change(StudyFolder(storage.url()), study, dataset):
+        raise InputError(
+            f"{change} since {storage.url()} was started, so old and new trials could not be compared. "
+            "Undo the change, or start another folder with --out."
+        )
+
+
+def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | None:
+    if set(folder.tasks) != set(dataset.tasks):
+        return f"The tasks have changed (from {', '.join(folder.tasks)} to {', '.join(dataset.tasks)})"
+    if folder.study.split != study.split:
+        return "The split has changed"
+    for name, data in dataset.tasks.items():
+        for key in ("kind", "metric", "text", "label", "group"):
+            if getattr(data.task, key) != getattr(folder.tasks[name], key):
+                return f"The {key} of task {name!r} has changed"
+        for split, digest in data.fingerprint.items():
+            if digest != folder.manifest["fingerprint"][name][split]:
+                return f"The data of task {name!r} has changed in its {split} split"
+    return None
+
+
+def set_up(
+    storage: Storage, study: Study, dataset: Dataset, space: Mapping[str, Dimension] | None
+) -> tuple[StudyFolder, list[str]]:
+    """The folder, now holding this study, and what differs from the last run. Needs the lease."""
+    refuse_unusable(storage, study, dataset)
+    storage.sweep()
+    is_new = not storage.exists(MANIFEST)
+    if is_new:
+        manifest: dict[str, Any] = {
+            "format": FORMAT,
+            "id": uuid.uuid4().hex,
+            "tasks": [data.task.model_dump(mode="json") for data in dataset.tasks.values()],
+            "fingerprint": {name: data.fingerprint for name, data in dataset.tasks.items()},
+        }
+    else:
+        manifest = storage.read_json(MANIFEST)
+    for place, task in enumerate(manifest["tasks"]):
+        data = dataset.tasks[task["name"]]
+        if is_new or task["id"] != data.task.id:  # No trial depends on ids.
+            task["id"] = data.task.id
+            storage.write_table(f"data/{place}-train.parquet", data.train)
+            storage.write_table(f"data/{place}-dev.parquet", data.dev)
+            storage.write_table(f"sealed/{place}-holdout.parquet", data.holdout)
+        # No choice depends on a test file, so one may be added or replaced at any time.
+        if data.test is not None:
+            storage.write_table(f"sealed/{place}-test.parquet", data.test)
+        else:
+            storage.remove(f"sealed/{place}-test.parquet")
+    settings = _without_secrets(study)
+    changes = [] if is_new else _differences(manifest["study"], settings)
+    facts = {name: describe_rows(data) for name, data in dataset.tasks.items()}
+    if space is not None:  # As searched, which for the default space the study does not say.
+        manifest["space"] = {
+            key: d.values if isinstance(d, Choices) else d.model_dump() for key, d in space.items()
+        }
+    storage.write_json(MANIFEST, manifest | {"study": settings, "data": facts})
+    return StudyFolder(storage.url()), changes
+
+
+def describe_rows(data: TaskData) -> dict[str, Any]:
+    splits = {"train": data.train, "dev": data.dev, "holdout": data.holdout, "test": data.test}
+    rows = {name: 0 if frame is None else len(frame) for name, frame in splits.items()}
+    return {**data.facts, "rows": rows, "classes": list(data.task.classes), "skipped": data.skipped}
+
+
+def _without_secrets(study: Study) -> dict[str, Any]:
+    """A data URL may carry a password or a signature."""
+    settings = study.model_dump(mode="json")
+    for task in settings["tasks"].values():
+        for key in FILE_KEYS:
+            if task[key] and "://" in task[key]:
+                task[key] = re.sub(r"(?<=://)[^/]*@|\?.*", "", task[key])
+    return settings
+
+
+def _differences(old: Any, new: Any, key: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict) and key.count(".") < 1:
+        return [
+            line
+            for name in old | new
+            for line in _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+        ]
+    return [] if old == new or key.startswith("tasks") else [f"{key}: {old} -> {new}"]

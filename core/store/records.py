@@ -1,0 +1,121 @@
+"""What a study folder says about its trials and checkpoints."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tunesemble.core.config.schema import Section
+from tunesemble.core.config.task import Task
+from tunesemble.core.metrics import METRICS
+from tunesemble.core.models.spec import ModelSpec
+
+
+class Proposal(Section):
+    """Written before a trial starts."""
+
+    number: int
+    # "manual" is a trial of the `train` command; the others come from a search and count against its budget.
+    origin: Literal["manual", "given", "sampled", "grid", "repeat"]
+    # The task that the sampler aimed at; None for the mean of all.
+    turn: str | None = None
+    # The dotted recipe keys that the search chose, as opposed to the fixed ones.
+    chosen: dict[str, Any] = Field(default_factory=dict)
+    spec: ModelSpec
+    rungs: int
+    created: float = Field(default_factory=time.time)
+
+
+class Checkpoint(Section):
+    """Written after the weights and predictions that it describes."""
+
+    trial: int
+    step: int
+    # The rung, as a share of the trial's steps; None for a checkpoint made because time ran out.
+    rung: float | None
+    progress: float
+    scores: dict[str, float]
+    train_losses: dict[str, float]
+    # Since the trial's previous checkpoint.
+    train_seconds: float
+    # To predict one dev row of each task.
+    row_seconds: dict[str, float]
+    weights_sha256: str
+    weights_bytes: int
+    created: float
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.trial:04d}-step-{self.step}"
+
+
+class Outcome(Section):
+    state: Literal["complete", "pruned", "failed"]
+    reason: str = ""
+    created: float = Field(default_factory=time.time)
+
+
+@dataclass
+class Trial:
+    proposal: Proposal
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    outcome: Outcome | None = None
+    # The steps of the checkpoints that still have their weights.
+    kept: set[int] = field(default_factory=set)
+    progress: float = 0.0
+    # The pruner, the sampler and the progress line ask every trial for these at every checkpoint.
+    _bests: dict[tuple, Checkpoint | None] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    @property
+    def number(self) -> int:
+        return self.proposal.number
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.proposal.spec
+
+    @property
+    def state(self) -> str:
+        return self.outcome.state if self.outcome else "unfinished"
+
+    def best(self, task: Task, until: float = 1.0) -> Checkpoint | None:
+        """The trial's best checkpoint for a task, up to the given share of its steps."""
+        key = task.name, task.metric, until, len(self.checkpoints)  # Checkpoints are only ever added.
+        if key not in self._bests:
+            scored = [
+                c for c in self.checkpoints if task.name in c.scores and (c.rung or c.progress) <= until
+            ]
+            self._bests[key] = max(
+                scored, key=lambda checkpoint: signed_score(checkpoint, task), default=None
+            )
+        return self._bests[key]
+
+
+def signed_score(checkpoint: Checkpoint, task: Task) -> float:
+    """The dev score, signed so that higher is better."""
+    return METRICS[task.metric].sign * checkpoint.scores[task.name]
+
+
+def next_number(trials: list[Trial]) -> int:
+    return trials[-1].number + 1 if trials else 0
+
+
+def leader(trials: list[Trial], task: Task) -> Checkpoint | None:
+    """The checkpoint with the best dev score for a task."""
+    bests = (trial.best(task) for trial in trials)
+    return max(filter(None, bests), key=lambda checkpoint: signed_score(checkpoint, task), default=None)
+
+
+def first_baseline(trials: list[Trial], task: Task) -> Checkpoint | None:
+    """What the task would have got without a search: the best of the first trial that trained it."""
+    return next(filter(None, (trial.best(task) for trial in trials)), None)
+
+
+def kept_checkpoints(trials: list[Trial]) -> list[Checkpoint]:
+    """Those that still have their weights, and so can join an ensemble."""
+    return [
+        checkpoint for trial in trials for checkpoint in trial.checkpoints if checkpoint.step in trial.kept
+    ]

@@ -1,0 +1,1 @@
+"""The training loop, its methods, and running one trial."""

@@ -1,0 +1,64 @@
+"""All trainable parameters in one float32 vector, with their gradient in another.
+
+The optimiser, the teacher, perturbations and gradient surgery are then a few vector operations each,
+at addresses that never change. The layers compute from a half-precision copy that is refreshed once
+a step; updates go to the float32 values, where they do not vanish.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from tunesemble.core.models.model import Model
+
+
+class FlatWeights:
+    def __init__(
+        self, model: Model, initial: dict[str, Tensor], names: Sequence[str], dtype: torch.dtype
+    ) -> None:
+        """The named parameters of `model` become views of the vector, in order within each precision."""
+        halved = [name for name in names if dtype != torch.float32 and model.runs_in_half(name)]
+        self.names = halved + [name for name in names if name not in halved]
+        self.parameters = [model.get_parameter(name) for name in self.names]
+        self.bounds = [0, *accumulate(parameter.numel() for parameter in self.parameters)]
+        device = self.parameters[0].device
+        self.values = torch.cat([initial[name].flatten() for name in self.names]).to(device)
+        self.half = self.values[: self.bounds[len(halved)]].to(dtype)
+        for index, parameter in enumerate(self.parameters):
+            source = self.half if index < len(halved) else self.values
+            parameter.data = source[self.bounds[index] : self.bounds[index + 1]].view(parameter.shape)
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Views of a vector like `values`, one in the shape of each parameter."""
+        pieces = vector.split([parameter.numel() for parameter in self.parameters])
+        return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self.parameters, strict=True)]
+
+    def publish(self) -> None:
+        """Call after changing `values`."""
+        self.half.copy_(self.values[: len(self.half)])
+
+
+class Gradient:
+    def __init__(self, weights: FlatWeights) -> None:
+        self.parameters = [parameter.requires_grad_() for parameter in weights.parameters]
+        self.vector = torch.zeros_like(weights.values)
+        self.pieces = weights.split(self.vector)
+        # Small gradients underflow in float16, so its losses are scaled up; the optimiser tunes the factor.
+        self.scaled = weights.half.dtype == torch.float16
+        self.loss_scale = torch.tensor(1024.0 if self.scaled else 1.0, device=self.vector.device)
+
+    def compute(self, loss: Tensor, accumulate: bool = False) -> None:
+        """Put the gradient of `loss` in `vector`, or add it."""
+        gradients = torch.autograd.grad(loss, self.parameters, self.loss_scale, allow_unused=True)
+        for piece, gradient in zip(self.pieces, gradients, strict=True):
+            if gradient is not None and self.scaled:
+                gradient = gradient.float() / self.loss_scale
+            if gradient is not None and not gradient.is_sparse and not accumulate:
+                piece.copy_(gradient)
+                continue
+            if not accumulate:
+                piece.zero_()
+            if gradient is not None:
+                piece.add_(gradient)

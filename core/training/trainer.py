@@ -1,0 +1,96 @@
+"""The training loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tunesemble.core.config.recipe_rules import tasks_compete
+from tunesemble.core.data.tokens import Encoded
+from tunesemble.core.models.minbert.dropout import PERIOD
+from tunesemble.core.models.pretrained import Pretrained
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.training.learner import Batch, Batcher, Learner
+from tunesemble.core.training.optimiser import Optimiser
+from tunesemble.core.training.regularisers import REGULARISERS
+from tunesemble.core.training.sampling import plan_steps
+from tunesemble.core.training.schedules import SCHEDULES
+from tunesemble.core.training.surgery import SURGERIES
+from tunesemble.core.training.task_weights import WEIGHTINGS
+
+
+class Trainer:
+    """All randomness follows from the recipe's seed and the step's number, so `state` is enough to resume."""
+
+    def __init__(
+        self, spec: ModelSpec, pretrained: Pretrained, data: Sequence[Encoded], device: torch.device
+    ) -> None:
+        self.recipe = recipe = spec.recipe
+        used_words = np.flatnonzero(
+            np.bincount(np.concatenate([s.tokens.ids for d in data for s in d.sides]))
+        )
+        self.learner = Learner(spec, pretrained, used_words, device)
+        self.batcher = Batcher(self.learner, data, used_words)
+        self.optimiser = Optimiser(self.learner.model, self.learner.weights, self.learner.gradient)
+        self.generator = torch.Generator(device)
+        self.regularisers = [
+            unit(self.learner, self.generator) for unit, used in REGULARISERS.items() if used(recipe)
+        ]
+        self.surgery = SURGERIES[recipe.surgery](self.learner.gradient.vector, len(data))
+        compete = tasks_compete(recipe, spec.tasks)
+        weights = [recipe.task_weights[task.name] if compete else 1.0 for task in spec.tasks]
+        self.weighting = WEIGHTINGS[recipe.task_weighting](torch.tensor(weights, device=device))
+        self.plan = plan_steps(recipe, [len(split.labels) for split in data], self.surgery.joint)
+        self.losses = torch.zeros(len(data), 2, device=device)  # Sum and count, since they were last read.
+        self.steps_done = 0
+
+    def step(self, dev_history: Sequence[float] = ()) -> None:
+        """The host's share of a step: choose the batches, the random numbers and the rate."""
+        batches = [self.batcher.batch(task, rows) for task, rows in self.plan[self.steps_done]]
+        random = np.random.default_rng([self.recipe.seed, self.steps_done, 1])
+        self.learner.dropout.advance(int(random.integers(PERIOD)))
+        self.generator.manual_seed(int(random.integers(2**32)))
+        share = SCHEDULES[self.recipe.schedule](self.recipe, self.steps_done, len(self.plan), dev_history)
+        self.optimiser.rate.fill_(share * (self.recipe.learning_rate or 0.0))
+        self.learn(batches)
+        self.steps_done += 1
+
+    def learn(self, batches: Sequence[Batch]) -> None:
+        """The device's share. It updates its state in place and, but for GEM's QP, reads nothing back."""
+        weights = []
+        for batch in batches:
+            clean = self.learner.forward(batch)
+            self.learner.gradient.compute(clean.loss + sum(unit.penalty(clean) for unit in self.regularisers))
+            for unit in self.regularisers:
+                unit.adjust_gradient(clean)
+            self.surgery.observe(batch.task)
+            weights.append(self.weighting.weigh(batch.task, clean.loss.detach()))
+            self.losses[batch.task, 0] += clean.loss.detach()
+            self.losses[batch.task, 1] += 1
+        step_weights = torch.stack(weights)
+        self.surgery.combine(step_weights)
+        for unit in self.regularisers:
+            unit.before_update()
+        self.optimiser.update(step_weights.mean())
+
+    def take_losses(self) -> dict[str, float]:
+        """The mean training loss of each task that has had a batch since the last call."""
+        totals = self.losses.tolist()
+        self.losses.zero_()
+        tasks = self.learner.spec.tasks
+        return {task.name: total / count for task, (total, count) in zip(tasks, totals, strict=True) if count}
+
+    def state(self) -> dict[str, Tensor]:
+        units: tuple[Any, ...] = (self.optimiser, self.surgery, self.weighting, *self.regularisers)
+        state = {
+            f"{type(unit).__name__}.{name}": value for unit in units for name, value in unit.state.items()
+        }
+        return state | {"weights": self.learner.weights.values, "steps_done": torch.tensor(self.steps_done)}
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        for name, value in self.state().items():
+            value.copy_(saved[name])
+        self.learner.weights.publish()
+        self.steps_done = int(saved["steps_done"])

@@ -1,0 +1,1 @@
+"""Combiners, on plain arrays."""

@@ -1,0 +1,60 @@
+"""The rows that a combiner may learn from: all of dev, or dev without one fold."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from tunesemble.core.metrics import SMALLEST_PROBABILITY, Metric
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    predictions: np.ndarray  # [models, rows, classes] or [models, rows]
+    labels: np.ndarray  # [rows]
+    metric: Metric
+    groups: np.ndarray  # [rows], whole numbers; rows that share one are resampled together
+    seed: int = 0
+
+    @property
+    def models(self) -> int:
+        return len(self.predictions)
+
+    @property
+    def classes(self) -> int | None:
+        return self.predictions.shape[2] if self.predictions.ndim == 3 else None
+
+    def of_rows(self, rows: np.ndarray) -> "Sample":
+        predictions = self.predictions.take(rows, axis=1)
+        return replace(self, predictions=predictions, labels=self.labels[rows], groups=self.groups[rows])
+
+    def of_models(self, models: np.ndarray) -> "Sample":
+        """`models` is ascending, so that asking for them all needs no copy."""
+        return self if len(models) == self.models else replace(self, predictions=self.predictions[models])
+
+    def signed_score(self, predictions: np.ndarray) -> float:
+        """The metric of one set of predictions, signed so that higher is better."""
+        return self.metric.sign * self.metric.score(predictions, self.labels)
+
+    def resample(self, random: np.random.Generator) -> np.ndarray:
+        """How many times each row appears in one bootstrap draw of the groups."""
+        count = self._dense_groups.max() + 1
+        return np.bincount(random.integers(count, size=count), minlength=count)[self._dense_groups] * 1.0
+
+    @cached_property
+    def _dense_groups(self) -> np.ndarray:
+        return np.unique(self.groups, return_inverse=True)[1]
+
+    @cached_property
+    def true_class_probability(self) -> np.ndarray:
+        """[models, rows]: all that log loss needs. Above zero, so that its logarithm is finite."""
+        cells = np.arange(len(self.labels)) * self.predictions.shape[2] + self.labels
+        picked = self.predictions.reshape(self.models, -1).take(cells, axis=1)
+        return np.maximum(picked, SMALLEST_PROBABILITY, dtype=np.float32)
+
+    @cached_property
+    def ranking(self) -> np.ndarray:
+        """Models from best to worst by the metric. Log loss settles ties, which accuracy often has."""
+        signed_scores = np.array([self.signed_score(model) for model in self.predictions])
+        likelihood = np.log(self.true_class_probability).sum(1) if self.classes else np.zeros(self.models)
+        return np.lexsort((-likelihood, -signed_scores))

@@ -1,0 +1,1 @@
+"""Writing, scoring, serving and distilling an export."""

@@ -1,0 +1,177 @@
+"""An exported ensemble, loaded: predictions and scores from raw text."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tunesemble.core.config.task import Task
+from tunesemble.core.data.examples import read_labelled, stream_unlabelled
+from tunesemble.core.data.tables import Source
+from tunesemble.core.errors import InputError, nearest
+from tunesemble.core.intervals import Interval, interval, paired_interval
+from tunesemble.core.metrics import class_report
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder import refuse_newer_format
+from tunesemble.core.store.storage import Storage
+from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.ensembling.ensemble import Ensemble
+from tunesemble.ensembling.export.committee import Committee, predict_together
+
+EXPORT_MANIFEST = "export.json"
+
+# A file, a DataFrame, or a list of texts or of pairs of texts.
+Data = Source | Sequence[str] | Sequence[Sequence[str]]
+
+
+def member_file(name: str) -> str:
+    return f"members/{name}.safetensors"
+
+
+class Export:
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        storage = Storage(location)
+        if not storage.exists(EXPORT_MANIFEST) and storage.exists(f"export/{EXPORT_MANIFEST}"):
+            storage = Storage(storage.url("export"))  # A study folder stands for its export.
+        if not storage.exists(EXPORT_MANIFEST):
+            raise InputError(f"{location} is not an export: it has no {EXPORT_MANIFEST}.")
+        self.manifest = storage.read_json(EXPORT_MANIFEST)
+        refuse_newer_format(self.manifest, str(location))
+        entries = self.manifest["tasks"]
+        self.tasks = {name: Task.model_validate(entry["task"]) for name, entry in entries.items()}
+        self.ensembles = {name: Ensemble.from_dict(entry["combiner"]) for name, entry in entries.items()}
+        self.members = {
+            name: StoredModel(
+                ModelSpec.model_validate(entry["spec"]), storage, member_file(name), entry["sha256"]
+            )
+            for name, entry in self.manifest["members"].items()
+        }
+
+    def task(self, name: str | None) -> Task:
+        """None stands for the only task."""
+        if name is None and len(self.tasks) == 1:
+            return next(iter(self.tasks.values()))
+        if name is None:
+            raise InputError(f"This export has several tasks, so name one: {', '.join(self.tasks)}.")
+        if name not in self.tasks:
+            raise InputError(f"This export has no task {name!r}. {nearest(name, self.tasks)}")
+        return self.tasks[name]
+
+    def predict(self, data: Data, task: str | None = None, encoding: str = "utf-8") -> pd.DataFrame:
+        """`id`, `prediction` and a `probability_CLASS` for each class, in input order.
+
+        A string names a file, so put a single text in a list.
+        """
+        return pd.concat(self.stream(data, task, encoding), ignore_index=True)
+
+    def stream(self, data: Data, task: str | None = None, encoding: str = "utf-8") -> Iterator[pd.DataFrame]:
+        """`predict` in pieces, in bounded memory. There is always a piece, if only an empty one."""
+        known = self.task(task)
+        empty = True
+        for examples in stream_unlabelled(_as_source(data, known), known, encoding):
+            empty = False
+            yield self.predict_examples(known.name, examples)
+        if empty:
+            yield pd.DataFrame(columns=["id", "prediction", *probability_columns(known)])
+
+    def predict_examples(self, task: str, examples: pd.DataFrame) -> pd.DataFrame:
+        known, ensemble = self.tasks[task], self.ensembles[task]
+        combined = self.committee(task).predict(examples)
+        table = pd.DataFrame({"id": examples["id"].to_numpy(), "prediction": ensemble.decide(combined)})
+        if not known.classes:
+            return table
+        table["prediction"] = class_values(known)[table["prediction"]]
+        return table.join(pd.DataFrame(combined, columns=probability_columns(known)))
+
+    def committee(self, task: str) -> Committee:
+        """Predicts probabilities or scores."""
+        members = [self.members[name] for name in self.manifest["tasks"][task]["members"]]
+        return Committee(task, members, self.ensembles[task].combine)
+
+    def scorable_committee(self, task: str) -> Committee:
+        """Predicts what to hand to a metric."""
+        ensemble = self.ensembles[task]
+        return replace(self.committee(task), combine=lambda made: ensemble.scorable(ensemble.combine(made)))
+
+    def evaluate(
+        self, data: Source, task: str | None = None, against: "Export | None" = None, encoding: str = "utf-8"
+    ) -> dict[str, Any]:
+        """The score with its 95% interval; with `against`, also that export's and the gain over it."""
+        known = self.task(task)
+        if against and _shape(against.task(known.name)) != _shape(known):
+            raise InputError(
+                f"The two exports mean different things by {known.name!r}: their classes or texts differ."
+            )
+        examples, skipped, unknown = read_labelled(data, known, encoding)
+        committees = [export.scorable_committee(known.name) for export in (self, against) if export]
+        predictions, *rival = predict_together(committees, examples)
+        result = {"metric": known.metric, **scored(known, predictions, examples)}
+        result |= {"skipped": skipped, "unknown_classes": unknown}
+        if rival:
+            result["against"] = compared(known, predictions, rival[0], examples)
+        return result
+
+
+def scored(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> dict[str, Any]:
+    labels = examples["label"].to_numpy()
+    result = _plain(interval(task.metric, predictions, labels, examples["group"].to_numpy()))
+    result["rows"] = len(labels)
+    return (
+        result | {"classes": {"names": list(task.classes), **class_report(predictions, labels)}}
+        if task.classes
+        else result
+    )
+
+
+def compared(
+    task: Task, predictions: np.ndarray, baseline: np.ndarray, examples: pd.DataFrame
+) -> dict[str, Any]:
+    labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
+    gain = paired_interval(task.metric, predictions, baseline, labels, groups)
+    return _plain(interval(task.metric, baseline, labels, groups)) | {"gain": _plain(gain)}
+
+
+def _plain(scores: Interval) -> dict[str, Any]:
+    """Rows of a single group leave an end unbounded, and JSON has no infinity."""
+    return {key: value if np.isfinite(value) else None for key, value in asdict(scores).items()}
+
+
+def _shape(task: Task) -> tuple:
+    return task.classes, task.is_pair
+
+
+def probability_columns(task: Task) -> list[str]:
+    return [f"probability_{name}" for name in task.classes]
+
+
+def class_values(task: Task) -> np.ndarray:
+    """Whole numbers where every class is one, so that predictions compare equal to the user's labels."""
+    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in task.classes)
+    return np.array([int(name) for name in task.classes]) if whole else np.array(task.classes, dtype=object)
+
+
+def _as_source(data: Data, task: Task) -> Source:
+    if isinstance(data, str | os.PathLike | pd.DataFrame):
+        return data
+    rows = [[item] if isinstance(item, str) else item for item in data]
+    for number, row in enumerate(rows, 1):
+        if not (
+            hasattr(row, "__len__")
+            and len(row) == len(task.text)
+            and all(isinstance(text, str) for text in row)
+        ):
+            expected = "a pair of texts" if task.is_pair else "one text"
+            raise InputError(
+                f"Item {number}: {task.name!r} takes {expected} for each prediction, not {row!r:.80}."
+            )
+    # With an id, a row of empty texts is still a row.
+    table = pd.DataFrame(rows, columns=list(task.text))
+    return (
+        table.assign(**{task.id or "id": range(1, len(rows) + 1)})
+        if (task.id or "id") not in table
+        else table
+    )

@@ -1,0 +1,105 @@
+"""Writes an ensemble as a folder that stands alone, and makes it prove itself before it is put in place."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunesemble.core.errors import RunError
+from tunesemble.core.store.folder import FORMAT, StudyFolder
+from tunesemble.core.store.predictions import read_predictions
+from tunesemble.core.store.storage import Storage, StorageError
+from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.store.token_store import tokenizer_file
+from tunesemble.ensembling.export.committee import member_predictions
+from tunesemble.ensembling.export.serving import EXPORT_MANIFEST, Export, member_file
+from tunesemble.ensembling.selection import members_of
+
+# In probability, or in standard deviations of the label. They leave room for other hardware's rounding.
+MEAN_TOLERANCE = 0.01
+ROW_TOLERANCE = 0.25
+
+# Adds files to a draft export, such as MLflow's.
+Finisher = Callable[[Path], None]
+# (member, task) -> the dev predictions recorded when it was trained, in the order of the study's dev rows
+Recorded = Callable[[str, str], np.ndarray]
+
+
+def export_selection(folder: StudyFolder, selection: dict[str, Any], finish: Finisher) -> Export:
+    checkpoints = folder.checkpoints()
+    members = {name: StoredModel.of_checkpoint(folder, checkpoints[name]) for name in members_of(selection)}
+    keys = {task: folder.examples(task, "dev")["key"] for task in selection["tasks"]}
+    try:
+        return write_export(
+            folder,
+            "export",
+            selection,
+            members,
+            lambda name, task: read_predictions(folder, checkpoints[name], task, keys[task]),
+            finish,
+        )
+    except StorageError:
+        raise
+    except RunError as error:
+        raise RunError(
+            f"The export failed. {error} Delete those weights and run `ensemble` to choose without them."
+        ) from None
+
+
+def write_export(
+    folder: StudyFolder,
+    name: str,
+    selection: dict[str, Any],
+    members: Mapping[str, StoredModel],
+    recorded: Recorded,
+    finish: Finisher,
+) -> Export:
+    """An export that was there before stays until the new one has passed."""
+    manifest = {
+        "format": FORMAT,
+        "study": folder.study.name,
+        "digest": selection["digest"],
+        "tasks": {
+            task: {
+                "task": folder.tasks[task].model_dump(mode="json"),
+                "members": entry["members"],
+                "combiner": entry["combiner"],
+            }
+            for task, entry in selection["tasks"].items()
+        },
+        "members": {
+            member: {"spec": _portable(model), "sha256": model.sha256} for member, model in members.items()
+        },
+    }
+    with folder.storage.creating(name) as path:
+        draft = Storage(path)
+        for member, model in members.items():
+            draft.write(member_file(member), model.read_weights())
+            draft.write(tokenizer_file(model.spec.tokenizer), model.read_tokenizer())
+        draft.write_json(EXPORT_MANIFEST, manifest)
+        _prove(Export(path), folder, recorded)
+        finish(path)
+    return Export(folder.storage.url(name))
+
+
+def _portable(model: StoredModel) -> dict[str, Any]:
+    """An export gets shared, so an encoder's folder is named without the path to it."""
+    spec = model.spec.model_dump(mode="json")
+    if (encoder := Path(model.spec.recipe.encoder)).is_absolute():
+        spec["recipe"]["encoder"] = encoder.name
+    return spec
+
+
+def _prove(export: Export, folder: StudyFolder, recorded: Recorded) -> None:
+    """Catches a wrong checkpoint and misaligned rows, either of which would turn a good score into chance."""
+    for name, task in export.tasks.items():
+        made = member_predictions(name, export.committee(name).members, folder.examples(name, "dev"))
+        for member, fresh in zip(export.manifest["tasks"][name]["members"], made, strict=True):
+            gaps = np.abs(fresh - recorded(member, name)).reshape(len(fresh), -1).max(1) / task.std
+            if not (gaps.mean() <= MEAN_TOLERANCE and gaps.max() <= ROW_TOLERANCE):
+                raise RunError(
+                    f"{member} does not reproduce its stored dev predictions for {name!r}: they differ by "
+                    f"{gaps.mean():.2g} on average and {gaps.max():.2g} at most, "
+                    f"and {MEAN_TOLERANCE} and {ROW_TOLERANCE} are allowed."
+                )

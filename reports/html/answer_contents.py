@@ -1,0 +1,118 @@
+"""What is in it?"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from rich.filesize import decimal as size
+
+from tunesemble.reports.html.blocks import (
+    Answer,
+    Block,
+    Panel,
+    Plot,
+    Table,
+    Verdict,
+    counted,
+    listed,
+    percent,
+)
+from tunesemble.reports.html.evidence import Evidence, TaskEvidence
+from tunesemble.reports.html.plots import draw_cost
+from tunesemble.reports.terminal import number, settings
+
+GUIDE = (
+    "A checkpoint is a model saved part-way through a trial, or at its end. An ensemble runs a few of them "
+    "and combines their predictions by weight. Speeds were measured during the search, on its hardware. "
+    "`tunesemble ensemble --max-members N` chooses a smaller one."
+)
+
+
+def answer(evidence: Evidence) -> Answer:
+    members = {member.name: member for task in evidence.tasks for member in task.members}
+    trials = {member.trial for member in members.values()}
+    encoders = sorted({trial.spec.recipe.encoder for trial in evidence.trials if trial.number in trials})
+    speeds = sorted({_speed(task) for task in evidence.tasks})
+    span = " to ".join(f"{speed:,.0f}" for speed in dict.fromkeys([speeds[0], speeds[-1]]))
+    verdict = (
+        f"{counted(len(members), 'checkpoint')} of {listed(encoders)} from {counted(len(trials), 'trial')}: "
+        f"{size(sum(member.weights_bytes for member in members.values()))} in all, "
+        f"predicting about {span} rows a second."
+    )
+    return Answer(Verdict(verdict), GUIDE, [_panel(task) for task in evidence.tasks])
+
+
+def _speed(task: TaskEvidence) -> float:
+    if task.selected:
+        return task.selected["rows_per_second"]
+    return 1 / task.members[0].row_seconds[task.name]
+
+
+def member_table(task: TaskEvidence) -> pd.DataFrame:
+    chosen = {trial.number: trial.proposal.chosen for trial in task.trials}
+    weights = task.selected["weights"] if task.selected else [1.0]
+    return pd.DataFrame(
+        {
+            "trial": member.trial,
+            "step": member.step,
+            "weight": weight,
+            "dev alone": member.scores[task.name],
+            "size": member.weights_bytes,
+            "settings": settings(chosen[member.trial]),
+        }
+        for member, weight in zip(task.members, weights, strict=True)
+    ).sort_values("weight", ascending=False, kind="stable")
+
+
+def cost_table(rows: list[dict], first: str, title: str) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            title: row[first],
+            "members": len(row["members"]),
+            "dev": row["out_of_fold"],
+            "in sample": row["in_sample"],
+            "seconds for 1,000 rows": 1000 / row["rows_per_second"],
+            "size": row["bytes"],
+        }
+        for row in rows
+    )
+
+
+def _panel(task: TaskEvidence) -> Panel:
+    formats: dict[str, Callable[[Any], str]] = {"weight": percent, "size": size}
+    blocks: list[Block] = [
+        Table("members", "Members", member_table(task), formats=formats, bar="weight", layout="shared")
+    ]
+    if not task.selected:
+        return Panel(
+            task.name, f"The best checkpoint so far predicts {_speed(task):,.0f} rows a second.", blocks
+        )
+    contest = task.selected["contest"]
+    costs = cost_table(contest["by_size"], "limit", "at most")
+    note = "By number of members; orange is the one chosen, and the band its 95% interval."
+    blocks += [
+        Plot("cost", "Score against serving cost", costs, partial(draw_cost, dev=task.dev), note),
+        Table(
+            "combiners",
+            "The ways of combining that competed",
+            cost_table(contest["table"], "name", "combiner"),
+            contest["reason"],
+            formats,
+            rows_shown=len(contest["table"]),
+            layout="folded",
+        ),
+    ]
+    candidates = counted(task.selected["candidates"], "checkpoint")
+    verdict = (
+        f"{counted(len(task.members), 'member')} out of {candidates}, "
+        f"{size(task.selected['bytes'])}, {_speed(task):,.0f} rows a second."
+    )
+    if len(task.members) > 1:
+        gain = contest["gain"]
+        verdict += (
+            f" On dev it clearly beats the best single checkpoint, by {number(gain['score'])}."
+            if gain["low"] > 0
+            else " On dev it does not clearly beat the best single checkpoint, which is cheaper to serve."
+        )
+    return Panel(task.name, verdict, blocks)

@@ -1,0 +1,289 @@
+"""A study in MLflow: a parent run, a child run for each trial, and a logged model for each checkpoint.
+
+Everything is found again by its tags, and metrics carry the times in the study folder, so a sync that is
+cut short and repeated doubles nothing.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModel, LoggedModelOutput, Metric, Param, Run, RunTag, ViewType
+
+from tunesemble.core.config.recipe_rules import effective
+from tunesemble.core.store.folder import StudyFolder, checkpoint_file
+from tunesemble.core.store.records import Checkpoint, Trial
+from tunesemble.reports.status import best_scores
+from tunesemble.reports.summary import SUMMARY
+from tunesemble.reports.tracking import view
+from tunesemble.reports.tracking.tracker import (
+    artifact_root,
+    chosen_uri,
+    local_home,
+    prepare_database,
+    tracking_uri,
+)
+
+STATUSES = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
+RUN_TAG = "tunesemble.run"
+MARK_TAG = "tunesemble.synced"
+STUDY = "study"
+LONGEST_VALUE = 5000
+
+
+@dataclass
+class _Run:
+    id: str
+    # What it was last brought up to.
+    mark: str
+    deleted: bool
+    # By name; None until they are needed.
+    models: dict[str, LoggedModel] | None = None
+    # Known to show as running, which spares a write at each checkpoint.
+    running: bool = False
+
+
+@dataclass
+class _Model:
+    """A checkpoint or an export. The files stay in the study folder; the `location` tag says where."""
+
+    name: str
+    tags: dict[str, str]
+    step: int
+    created: float
+    metrics: dict[str, float]
+
+
+def _pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(*arguments, **options, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(seconds * 1000)
+
+
+def _text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:LONGEST_VALUE]
+
+
+def _key(trial: Trial) -> str:
+    """A number is used again if the user deletes the last trial."""
+    return f"{trial.number} {_milliseconds(trial.proposal.created)}"
+
+
+def _last_change(trial: Trial) -> float:
+    return max(record.created for record in (trial.proposal, *trial.checkpoints, trial.outcome) if record)
+
+
+def _experiment_names(folder: StudyFolder) -> tuple[str, str]:
+    """A deleted experiment keeps its name but takes no runs, so there is a spare."""
+    return folder.study.name, f"{folder.study.name} ({folder.manifest['id'][:8]})"
+
+
+def find_experiment(client: MlflowClient, folder: StudyFolder) -> str | None:
+    found = map(client.get_experiment_by_name, _experiment_names(folder))
+    return next((each.experiment_id for each in found if each and each.lifecycle_stage == "active"), None)
+
+
+class MlflowRecord:
+    def __init__(self, folder: StudyFolder) -> None:
+        if not chosen_uri(folder):
+            prepare_database(local_home(folder))
+        self.folder, self.client = folder, MlflowClient(tracking_uri(folder))
+        self.tasks = view.task_keys(folder)
+        # Part of every mark, so that locations are rewritten when the folder has moved.
+        self.place = zlib.crc32(folder.storage.url().encode(errors="replace"))
+        self.experiment = find_experiment(self.client, folder) or self._create_experiment()
+        self.saved_view: tuple[str, str] | None = None
+        self.runs: dict[str, _Run] = {}
+        found = _pages(self.client.search_runs, [self.experiment], view.study_filter(folder), ViewType.ALL)
+        for run in sorted(found, key=lambda run: MARK_TAG not in run.data.tags):
+            self._remember(run)
+        if STUDY not in self.runs:
+            created = min((trial.proposal.created for trial in folder.trials()), default=None)
+            self._create(STUDY, f"study {folder.study.name}", created, {})
+
+    def _create_experiment(self) -> str:
+        usual, spare = _experiment_names(self.folder)
+        is_server = tracking_uri(self.folder).startswith(("http", "databricks"))
+        return self.client.create_experiment(
+            spare if self.client.get_experiment_by_name(usual) else usual,
+            None if is_server else artifact_root(local_home(self.folder)),
+            view.EXPERIMENT_TAGS,
+        )
+
+    def _remember(self, run: Run) -> _Run:
+        tags, deleted = run.data.tags, run.info.lifecycle_stage == "deleted"
+        key = STUDY if tags[RUN_TAG] == STUDY else f"{tags[RUN_TAG]} {run.info.start_time}"
+        if key not in self.runs:
+            self.runs[key] = _Run(run.info.run_id, tags.get(MARK_TAG, ""), deleted)
+        elif not deleted:  # A request that timed out was carried out after its repeat.
+            self.client.delete_run(run.info.run_id)
+        return self.runs[key]
+
+    def _create(self, role: str, name: str, created: float | None, tags: dict[str, str]) -> _Run:
+        tags = tags | {view.STUDY_TAG: self.folder.manifest["id"], RUN_TAG: role}
+        start = _milliseconds(created) if created else None
+        run = self._remember(self.client.create_run(self.experiment, start, tags, name))
+        run.models, run.running = {}, True
+        return run
+
+    def sync(self, active: bool) -> Iterator[None]:
+        """Yields after each run that it writes. In an `active` search, unfinished trials are running."""
+        trials = self.folder.trials()
+        if (saved_view := view.saved_view(self.folder)) != self.saved_view:
+            self.client.set_experiment_tag(self.experiment, *saved_view)
+            self.saved_view = saved_view
+        for trial in trials:
+            status = STATUSES.get(trial.state, "RUNNING" if active else "SCHEDULED")
+            mark = f"{len(trial.checkpoints)} {len(trial.kept)} {status} {self.place}"
+            run = self.runs.get(_key(trial)) or self._create_trial(trial)
+            if run.mark != mark and not run.deleted:  # The user's choice stands.
+                self._sync_trial(run, trial, status, mark)
+                yield
+        self._sync_study(self.runs[STUDY], trials, active)
+
+    def _create_trial(self, trial: Trial) -> _Run:
+        proposal = trial.proposal
+        tags = {"mlflow.parentRunId": self.runs[STUDY].id, "origin": proposal.origin}
+        tags |= {"turn": proposal.turn or "all tasks"} if proposal.origin == "sampled" else {}
+        return self._create(str(trial.number), f"trial-{trial.number:04d}", proposal.created, tags)
+
+    def _sync_trial(self, run: _Run, trial: Trial, status: str, mark: str) -> None:
+        self._log_models(run, [self._checkpoint(trial, checkpoint) for checkpoint in trial.checkpoints])
+        tags, params = {"state": trial.state}, {}
+        if not run.mark:
+            # Keys without effect would mislead the UI's comparisons, so they are only in the tag.
+            params = effective(trial.spec.recipe, self.folder.tasks)
+            tags["recipe"] = _text(trial.spec.recipe.model_dump(mode="json"))
+        if trial.outcome and trial.outcome.reason:
+            tags["reason"] = trial.outcome.reason
+            if status not in run.mark:  # Only once, since the user may write here too.
+                tags[view.DESCRIPTION] = f"{trial.state.capitalize()} ({trial.outcome.reason})"
+        self._finish(run, mark, status, _last_change(trial), tags, params)
+
+    def _checkpoint(self, trial: Trial, checkpoint: Checkpoint) -> _Model:
+        weights = self.folder.storage.url(checkpoint_file(checkpoint, "safetensors"))
+        location = weights if checkpoint.step in trial.kept else "weights not kept"
+        so_far = Trial(trial.proposal, [c for c in trial.checkpoints if c.step <= checkpoint.step])
+        series = {
+            "dev": checkpoint.scores,
+            "best": best_scores(so_far),
+            "train_loss": checkpoint.train_losses,
+        }
+        metrics = {
+            f"{kind}/{self.tasks[task]}": value for kind in series for task, value in series[kind].items()
+        }
+        return _Model(checkpoint.name, _located(location), checkpoint.step, checkpoint.created, metrics)
+
+    def _models(self, run: _Run) -> dict[str, LoggedModel]:
+        if run.models is None:
+            found = _pages(self.client.search_logged_models, [self.experiment], f"source_run_id = '{run.id}'")
+            run.models = {model.name: model for model in found}
+        return run.models
+
+    def _log_models(self, run: _Run, wanted: list[_Model]) -> None:
+        """A model is READY only once its metrics and its link from the run are there."""
+        logged, pending = self._models(run), {}
+        was_cut_short = any(model.status != "READY" for model in logged.values())
+        for model in wanted:
+            if model.name not in logged:
+                logged[model.name] = self.client.create_logged_model(
+                    self.experiment, model.name, run.id, model.tags
+                )
+            self._relocate(logged[model.name], model.tags)
+            if logged[model.name].status != "READY":
+                pending[logged[model.name].model_id] = model
+        if not pending:
+            return
+        metrics = [
+            Metric(key, value, _milliseconds(model.created), model.step, model_id=model_id)
+            for model_id, model in pending.items()
+            for key, value in model.metrics.items()
+        ]
+        self.client.log_batch(run.id, metrics=metrics)
+        outputs = self.client.get_run(run.id).outputs if was_cut_short else None
+        linked = {output.model_id for output in outputs.model_outputs} if outputs else set()
+        if links := [
+            LoggedModelOutput(key, model.step) for key, model in pending.items() if key not in linked
+        ]:
+            self.client.log_outputs(run.id, links)
+        for model_id, model in pending.items():
+            logged[model.name] = self.client.finalize_logged_model(model_id, "READY")
+
+    def _relocate(self, model: LoggedModel, tags: dict[str, str]) -> None:
+        if model.tags.get("location") != tags["location"]:
+            self.client.set_logged_model_tags(model.model_id, tags)
+            model.tags.update(tags)
+
+    def _finish(
+        self, run: _Run, mark: str, status: str, ended: float, tags: dict[str, str], params: dict[str, Any]
+    ) -> None:
+        """The mark is written last."""
+        if status != "RUNNING":
+            run.running = False
+            self.client.set_terminated(run.id, status, _milliseconds(ended))
+        elif not run.running:
+            self.client.update_run(run.id, status=status)
+            run.running = True
+        if params:
+            values = [Param(view.param_key(key, self.tasks), _text(value)) for key, value in params.items()]
+            self.client.log_batch(run.id, params=values)
+        self.client.log_batch(run.id, tags=[RunTag(*tag) for tag in (tags | {MARK_TAG: mark}).items()])
+        run.mark = mark
+
+    def _sync_study(self, run: _Run, trials: list[Trial], active: bool) -> None:
+        storage = self.folder.storage
+        summary = storage.read_json(SUMMARY) if storage.exists(SUMMARY) else None
+        exported = summary["created"] if summary else 0.0
+        ended = 0.0 if active else max([exported, *map(_last_change, trials)])
+        status = "RUNNING" if active else "FINISHED" if summary and ended == exported else _unexported(trials)
+        # Tags, not params, since settings may change between runs and params cannot.
+        tags = {
+            key: _text(self.folder.manifest["study"][key]) for key in ("tasks", "recipe", "space", "search")
+        }
+        tags["folder"] = storage.url()
+        mark = f"{status} {ended} {exported} {zlib.crc32(json.dumps(tags).encode())}"
+        if run.mark == mark or run.deleted:
+            return
+        if summary:
+            export = self._export(summary)
+            for name, older in self._models(run).items():
+                if name != export.name:
+                    self._relocate(older, _located("replaced by a later export"))
+            self._log_models(run, [export])
+            tags |= {"export": export.tags["location"], view.DESCRIPTION: export.tags[view.DESCRIPTION]}
+        self._finish(run, mark, status, ended, tags, {})
+
+    def _export(self, summary: dict[str, Any]) -> _Model:
+        metrics = {}
+        for task, scores in summary["tasks"].items():
+            metrics[f"ensemble_dev/{self.tasks[task]}"] = scores["dev"]
+            if scores["holdout"]:
+                metrics[f"ensemble_holdout/{self.tasks[task]}"] = scores["holdout"]["score"]
+        tags = {
+            "location": self.folder.storage.url("export"),
+            view.DESCRIPTION: _text(view.export_description(self.folder, summary)),
+        }
+        name = f"ensemble-{summary['digest'][:8]}-{summary['holdout_openings']}"
+        return _Model(name, tags, sum(summary["trials"].values()), summary["created"], metrics)
+
+
+def _located(location: str) -> dict[str, str]:
+    """The UI shows a model's description, but not its tags."""
+    return {"location": location, view.DESCRIPTION: f"Location: `{location}`"}
+
+
+def _unexported(trials: list[Trial]) -> str:
+    """The status of a study that is at rest and has no export of its present trials."""
+    if not trials or any(trial.outcome is None for trial in trials):
+        return "SCHEDULED"
+    return "FINISHED" if any(trial.checkpoints for trial in trials) else "FAILED"

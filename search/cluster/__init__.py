@@ -1,0 +1,1 @@
+"""A Ray cluster's nodes, and where trials go."""

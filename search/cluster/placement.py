@@ -1,0 +1,96 @@
+"""What each trial asks of Ray, given what the machines have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tunesemble.core.config.study import Resources
+from tunesemble.core.errors import InputError
+from tunesemble.core.models.spec import ModelSpec
+
+# More at once would each be proposed knowing little about the others.
+MOST_AT_ONCE = 4
+PROCESS_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float
+    memory: float
+    # Of its smallest GPU; None where Ray's GPUs are only logical or their size is unknown.
+    gpu_memory: float | None = None
+    id: str = ""
+    # Whether Ray found real GPUs there.
+    has_cards: bool = False
+
+    def fits(self, cpus: int, gpus: float) -> bool:
+        return self.cpus >= cpus and self.gpus >= gpus
+
+
+@dataclass(frozen=True)
+class Placement:
+    cpus: int
+    gpus: float
+    slots: int
+
+
+def describe(cpus: float, gpus: float) -> str:
+    return f"{cpus:g} CPU{'s' * (cpus != 1)} and {gpus:g} GPU{'s' * (gpus != 1)}"
+
+
+def shortfall(nodes: Sequence[Node], cpus: int, gpus: float) -> str | None:
+    """Why no node could ever run such a trial, if so."""
+    if any(node.fits(cpus, gpus) for node in nodes):
+        return None
+    have = "; ".join(dict.fromkeys(describe(node.cpus, node.gpus) for node in nodes))
+    return f"resources: a trial needs {describe(cpus, gpus)}, but the nodes have {have}."
+
+
+def memory_need(spec: ModelSpec) -> float:
+    """An upper estimate in bytes, for a batch of sequences that all reach `max_length`."""
+    recipe, shape = spec.recipe, spec.architecture
+    # Values, gradient and two moments; the half-precision copy and its gradient; a checkpoint being made.
+    vectors = 6.5 + 1.5 * bool(recipe.bregman.ratio) + bool(recipe.perturbation.strength)
+    vectors += len(spec.tasks) * (recipe.surgery != "none")
+    per_token = 8 * shape.width + 2 * shape.inner_width + 2 * shape.heads * recipe.max_length
+    activations = (
+        recipe.batch_size
+        * recipe.max_length
+        * shape.layers
+        * per_token
+        * (4 if recipe.precision == "float32" else 2)
+    )
+    return PROCESS_BYTES + 4 * vectors * shape.parameters + activations * (2 if recipe.smart.strength else 1)
+
+
+def place(
+    wanted: Resources, nodes: Sequence[Node], specs: Sequence[ModelSpec], trials: int | None
+) -> Placement:
+    """Raises InputError if no node could ever run a trial, since Ray would wait for ever."""
+    need = max(map(memory_need, specs))
+    gpus = wanted.gpus_per_trial
+    if gpus is None:
+        gpus = _gpu_share(nodes, need, trials) if any(node.gpus for node in nodes) else 0.0
+    if lack := shortfall(nodes, wanted.cpus_per_trial or 1, gpus):
+        raise InputError(lack)
+    usable = [node for node in nodes if node.fits(wanted.cpus_per_trial or 1, gpus)]
+    if gpus:
+        cpus = wanted.cpus_per_trial or 1
+        return Placement(cpus, gpus, sum(int(min(n.cpus // cpus, n.gpus * int(1 / gpus))) for n in usable))
+    smallest = min(usable, key=lambda node: node.cpus)
+    at_once = max(
+        1, min(MOST_AT_ONCE, -(-(trials or MOST_AT_ONCE) // len(usable)), int(smallest.memory // need))
+    )
+    cpus = wanted.cpus_per_trial or max(1, int(smallest.cpus // at_once))
+    slots = [int(node.cpus // cpus) for node in usable]
+    return Placement(cpus, 0.0, sum(slots) if wanted.cpus_per_trial else sum(min(n, at_once) for n in slots))
+
+
+def _gpu_share(nodes: Sequence[Node], need: float, trials: int | None) -> float:
+    """Ray does not limit a fraction's memory, so trials share a card only if the largest would fit."""
+    with_gpus = [node for node in nodes if node.gpus]
+    fitting = min(int((node.gpu_memory or 0) // need) for node in with_gpus)
+    # Ray fills one card before it starts on the next, so share only as far as every card still gets work.
+    cores_each = min(int(node.cpus // node.gpus) for node in with_gpus)
+    trials_each = (trials or 10**9) // int(sum(node.gpus for node in with_gpus))
+    return next((1 / n for n in (4, 2) if n <= min(fitting, cores_each, trials_each)), 1.0)

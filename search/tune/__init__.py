@@ -1,0 +1,1 @@
+"""Runs a search on Ray Tune."""

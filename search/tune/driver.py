@@ -1,0 +1,105 @@
+"""The process that runs Ray Tune for `launch`. Its results reach its parent only through the study folder."""
+
+import json
+import os
+import shutil
+import sys
+import threading
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import ray
+
+from tunesemble.core.errors import InputError, RunError
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.search.cluster.autoscaler import until_nodes_are_gone
+from tunesemble.search.cluster.joining import join_cluster, place_on_cluster
+from tunesemble.search.cluster.nodes import gpu_memories, live_nodes
+from tunesemble.search.cluster.placement import Node, place
+from tunesemble.search.space import Space
+from tunesemble.search.tune.launch import NOTES, VERDICT, cluster_address, end_session
+from tunesemble.search.tune.local_ray import private_home
+from tunesemble.search.tune.tuning import run_tune
+
+
+def _has_apple_gpu() -> bool:
+    """Ray does not know this one. Elsewhere the seconds that importing torch takes are spared."""
+    if sys.platform != "darwin":
+        return False
+    from tunesemble.core.hardware import best_device
+
+    return best_device().type == "mps"
+
+
+def _start_local_ray(scratch: Path) -> Node:
+    apple = _has_apple_gpu()
+    with private_home(scratch / "home") as real_home:
+        ray.init(
+            address="local",
+            num_gpus=1 if apple else None,
+            include_dashboard=False,
+            object_store_memory=80 * 2**20,  # The least allowed. All data goes through the study folder.
+            runtime_env={"env_vars": {"HOME": real_home}},
+            _temp_dir=str(scratch),
+        )
+    [node] = live_nodes()
+    if apple or not node.gpus:
+        return node
+    # Ray also counts cards that this build of torch is unable to use.
+    cards = gpu_memories()
+    return replace(node, gpus=min(node.gpus, len(cards)), gpu_memory=min(cards, default=None))
+
+
+def drive(location: str, budget_end: float, scratch: Path) -> None:
+    folder = StudyFolder(location)
+    space, tell = Space.of_folder(folder), partial(_tell, scratch)
+    if address := cluster_address():
+        join_cluster(address, folder, space, scratch)
+        placement = place_on_cluster(folder, space, tell)
+        threading.Thread(
+            target=lambda: _end(scratch, until_nodes_are_gone(placement.cpus, placement.gpus, tell)),
+            daemon=True,
+        ).start()
+    else:
+        nodes = [_start_local_ray(scratch)]
+        placement = place(folder.study.resources, nodes, space.sample_specs, space.planned_trials())
+        # Tune would otherwise start one worker after another, at some seconds each.
+        os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(placement.slots)
+    run_tune(folder, space, placement, bool(address), budget_end, str(scratch))
+
+
+def _tell(scratch: Path, note: str) -> None:
+    with (scratch / NOTES).open("a") as notes:
+        print(note, file=notes)
+
+
+def _end(scratch: Path, error: Exception | None) -> None:
+    verdict = {"input" if isinstance(error, InputError) else "run": str(error)} if error else {}
+    (scratch / VERDICT).write_text(json.dumps(verdict))
+    # Nothing of Ray's is worth the seconds that an orderly shutdown takes.
+    end_session(os.getpid())
+    os._exit(0)
+
+
+def _end_with_parent(scratch: Path) -> None:
+    """The parent holds our standard input open, so it closes however the parent ends."""
+    while os.read(0, 1):
+        pass
+    end_session(os.getpid())
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def main() -> None:
+    location, budget_end, scratch = sys.argv[1], float(sys.argv[2]), Path(sys.argv[3])
+    threading.Thread(target=_end_with_parent, args=[scratch], daemon=True).start()
+    try:
+        drive(location, budget_end, scratch)
+    except (InputError, RunError) as error:
+        _end(scratch, error)
+    _end(scratch, None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Files appear whole or not at all, and a fault of the disk or the bucket is a plain message."""
+
+import errno
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support.faults import files_limited_to
+from support.studies import snapshot
+
+from tunesemble.core.store.storage import Damaged, Storage, StorageError
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def storage(request, tmp_path):
+    return Storage(tmp_path / "a [b] 100%" if request.param == "disk" else f"memory://{tmp_path.name}")
+
+
+def make_folder(storage, **files):
+    with storage.creating("export") as path:
+        path.mkdir()
+        for name, text in files.items():
+            (path / name).write_text(text)
+
+
+def test_a_folder_is_replaced_whole(storage):
+    make_folder(storage, old="1", both="1")
+    make_folder(storage, both="2", new="2")
+    assert (storage.list(), storage.list("export")) == (["export"], ["both", "new"])
+    assert storage.read("export/both") == b"2"
+
+
+def test_an_interrupted_draft_leaves_the_old_file(storage):
+    storage.write("file", b"old")
+    with pytest.raises(KeyboardInterrupt), storage.creating("file") as path:
+        path.write_bytes(b"new")
+        raise KeyboardInterrupt
+    assert storage.read("file") == b"old"
+    assert not path.exists()
+
+
+def test_an_interrupt_between_the_two_renames_keeps_the_old_folder(tmp_path, monkeypatch):
+    storage, rename = Storage(tmp_path), Path.rename
+    make_folder(storage, old="1")
+    before = snapshot(tmp_path)
+
+    def interrupted(source, target):
+        if (source / "new").exists():
+            raise KeyboardInterrupt
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        make_folder(storage, new="2")
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_only_one_exclusive_write_wins(storage, has_links, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    if not has_links:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    storage.write("file", b"first", exclusive=True)
+    with pytest.raises(FileExistsError):
+        storage.write("file", b"second", exclusive=True)
+    assert storage.read("file") == b"first"
+
+
+def test_a_full_disk_harms_nothing(tmp_path):
+    storage = Storage(tmp_path)
+    storage.write("file", b"old")
+    with pytest.raises(StorageError, match=r"Cannot write .*file: File too large"), files_limited_to(1000):
+        storage.write("file", bytes(2000))
+    assert snapshot(tmp_path) == {Path("file"): b"old"}
+
+
+def test_ctrl_c_is_not_taken_for_a_missing_file(tmp_path, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    storage = Storage(tmp_path)
+    with pytest.raises(KeyboardInterrupt), monkeypatch.context() as patch:
+        patch.setattr(os, "stat", interrupted)
+        storage.exists("file")
+
+
+@pytest.mark.parametrize("verb", ["exists", "list", "read", "remove", "write"])
+def test_a_bucket_clients_own_exceptions_become_a_message(verb, monkeypatch):
+    def unreachable(*_, **__):
+        raise LookupError("no credentials")
+
+    storage = Storage("memory://bucket")
+    for method in ("exists", "ls", "cat_file", "rm_file", "put_file"):
+        monkeypatch.setattr(storage.fs, method, unreachable)
+    with pytest.raises(StorageError, match=r"bucket/file: no credentials"):
+        getattr(storage, verb)("file", *[b""] * (verb == "write"))
+
+
+def test_a_changed_byte_in_a_table_is_noticed(storage):
+    storage.write_table("table", pd.DataFrame({"value": [(n * 0.6180339887) % 1 for n in range(2000)]}))
+    data = bytearray(storage.read("table"))
+    data[len(data) // 4] ^= 1
+    storage.write("table", bytes(data))
+    with pytest.raises(Damaged, match="table is damaged"):
+        storage.read_table("table")

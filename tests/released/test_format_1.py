@@ -1,0 +1,85 @@
+"""A study folder and its exports, as the first release wrote them, open and go on in this one."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support.studies import snapshot
+
+import tunesemble
+from tunesemble.core.models.pretrained import ENCODER_PATHS, find_pretrained
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.reports.tracking.tracker import import_mlflow
+
+TASKS = ("topic", "match", "score")
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.setenv(ENCODER_PATHS, json.dumps({"random-encoder": str(tmp_path / "encoder")}))
+    find_pretrained.cache_clear()
+    return tmp_path
+
+
+def assert_predicts_as_released(old, export, task, predicted):
+    expected = pd.read_parquet(old / f"{export}-{task}.parquet")
+    pd.testing.assert_frame_equal(predicted, expected[list(predicted)], atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize("export", ["export", "distilled"])
+def test_an_export_predicts_the_same(old, export):
+    model = tunesemble.load(old / "study" / export)
+    for task in TASKS:
+        assert_predicts_as_released(old, export, task, model.predict(old / f"{task}-test.csv", task))
+
+
+def test_mlflow_loads_the_export(old, monkeypatch):
+    monkeypatch.syspath_prepend(old)  # Only so that MLflow's own change to the path is undone.
+    model = import_mlflow().pyfunc.load_model(old / "study/export")
+    predicted = model.predict(pd.read_csv(old / "topic-test.csv")[["text"]], params={"task": "topic"})
+    assert_predicts_as_released(old, "export", "topic", predicted)
+
+
+def test_the_export_reads_labels_as_it_did_in_training(old):
+    model = tunesemble.load(old / "study")
+    assert model.evaluate(old / "topic.csv", "topic")["rows"] == 125  # `-` is a class.
+    assert model.evaluate(old / "match.csv", "match")["rows"] == 90  # `None` is no label.
+
+
+def test_the_study_reports_and_exports_without_opening_the_holdout_again(old):
+    released = json.loads((old / "study/summary.json").read_text())
+    assert tunesemble.status(old / "study")["trials"]["complete"] == 2
+    page = Path(tunesemble.report(old / "study")).read_text()
+    assert all(f"{task['holdout']['score']:.3f}" in page for task in released["tasks"].values())
+    for file in (old / "study/trials/0002").iterdir():  # It came after the export.
+        file.unlink()
+    summary = tunesemble.export(old / "study")
+    assert (summary["digest"], summary["holdout_openings"]) == (released["digest"], 2)
+    for name, task in released["tasks"].items():
+        assert summary["tasks"][name]["holdout"]["score"] == task["holdout"]["score"]
+
+
+@pytest.mark.slow
+def test_the_study_resumes_and_extends_with_its_split_unchanged(old):
+    def settled():
+        files = snapshot(old / "study")
+        return {
+            name: data
+            for name, data in files.items()
+            if name.parts[0] in ("data", "trials", "openings") or name.match("sealed/*-holdout.parquet")
+            if name.suffix != ".resume"
+        }
+
+    before = settled()
+    summary = tunesemble.run(old / "study.yaml", out=old / "study", set={"search.trials": 5})
+    assert before.items() <= settled().items()
+    trials = StudyFolder(old / "study").trials()
+    assert len(trials) == 5 and {trial.state for trial in trials} <= {"complete", "pruned"}
+    assert [checkpoint.progress for checkpoint in trials[2].checkpoints] == [0.5, 1.0]
+    for place, task in enumerate(TASKS):
+        rows = len(pd.read_parquet(old / f"study/sealed/{place}-holdout.parquet"))
+        assert summary["tasks"][task]["holdout"]["rows"] == rows

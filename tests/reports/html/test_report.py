@@ -1,0 +1,276 @@
+import csv
+import io
+import json
+import math
+import re
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from html import unescape
+from urllib.parse import unquote
+
+import made_up_study as made_up
+import numpy as np
+import pandas as pd
+import pytest
+from support.made_up_study import add_trials, finish, random_recipes, start, table, task
+
+from tunesemble.core.config.dimensions import Choices, Range
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.reports.html import answer_search, answer_settings, answer_trust, page
+from tunesemble.reports.html.evidence import Evidence
+from tunesemble.reports.html.importance import importance
+from tunesemble.reports.spreadsheet import as_csv
+
+
+@pytest.fixture
+def bucket():
+    return f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing takes most of a page's time, and other tests cover it."""
+    monkeypatch.setattr(page, "MOST_TASKS_PLOTTED", 0)
+
+
+class Report:
+    def __init__(self, folder, write=True):
+        self.storage = folder.storage
+        if write:
+            assert page.write_report(StudyFolder(self.storage.url())) == self.storage.url("report.html")
+        self.html = self.storage.read("report.html").decode()
+        self.verdicts = self._texts('<p class="verdict [a-z]+">(.*?)</p>')
+        self.notices = " ".join(self._texts('<p class="notice">(.*?)</p>'))
+        self.links = [unquote(link) for link in self._texts('href="([^#"][^"]*)"')]
+
+    def _texts(self, pattern):
+        return [unescape(re.sub("<.*?>", "", found)) for found in re.findall(pattern, self.html, re.S)]
+
+    def table(self, name):
+        return pd.read_csv(io.BytesIO(self.storage.read(f"report/{name}.csv")))
+
+
+def verdict(answer, folder):
+    return answer.answer(Evidence(folder)).verdict.text
+
+
+def by_rate(recipe):
+    return 1.5 * (math.log10(recipe["learning_rate"]) + 5)
+
+
+def test_a_real_run_without_its_sealed_rows_or_heavy_libraries(finished_copy):
+    shutil.rmtree(finished_copy / "sealed")
+    script = (
+        "import sys, tunesemble; tunesemble.report(sys.argv[1]);"
+        "print({'torch', 'ray', 'mlflow', 'optuna'} & set(sys.modules))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, finished_copy], capture_output=True, text=True)
+    assert (done.stdout, done.returncode) == ("set()\n", 0), done.stderr
+    report = Report(StudyFolder(finished_copy), write=False)
+    assert re.findall(r"</span> (.*\?)</h2>", report.html) == [
+        "How good is the model?",
+        "Can I trust that?",
+        "What is in it?",
+        "Which settings mattered?",
+        "Would more search help?",
+        "Where is it wrong?",
+    ]
+    assert sorted(report.links) == [f"report/{name}" for name in report.storage.list("report")]
+    assert report.notices == ""
+
+    scores = report.table("scores").set_index(["task", "model"])["holdout"]
+    tasks = json.loads((finished_copy / "summary.json").read_text())["tasks"]
+    for name, result in tasks.items():
+        assert f"{result['holdout']['score']:.3f} on {name}" in report.verdicts[0]
+        assert scores[name, "best single"] == pytest.approx(result["best_single"]["holdout"])
+        assert scores[name, "first trial"] == pytest.approx(result["first_trial"]["holdout"])
+
+    # The errors shown are the exported ensemble's own.
+    contest = json.loads((finished_copy / "ensemble.json").read_text())["tasks"]["topic"]["contest"]
+    (winner,) = (row for row in contest["table"] if row["name"] == contest["winner"])
+    confusion = report.table("1-topic-confusion")
+    right = confusion.query("true == predicted")["rows"].sum()
+    assert right / confusion["rows"].sum() == pytest.approx(winner["in_sample"])
+    assert len(report.table("1-topic-worst")) == confusion["rows"].sum() - right
+    worst = report.table("3-score-worst")
+    assert (worst["label"] - worst["predicted"]).abs().round(5).is_monotonic_decreasing
+
+
+def test_each_stage_of_a_study(bucket, no_plots):
+    folder = start(bucket)
+    assert Report(folder).verdicts == ["There is no model yet: no trial has reached a checkpoint."]
+
+    report = Report(add_trials(folder, [{}, {}], state="failed", steps=()))
+    assert report.table("failures").to_numpy().tolist() == [["out of <memory>", 2, 0]]
+
+    report = Report(add_trials(folder, [{"tasks": ["topic"]}], state="unfinished", steps=[0.5]))
+    assert "No ensemble has been chosen" in report.notices
+    assert "No trial has a checkpoint for score" in report.notices
+    assert report.verdicts[0].startswith("On dev, which flatters")
+    assert report.verdicts[1].startswith("Not yet")
+    assert "2 trials failed" in report.verdicts[4]
+
+    made_up.freeze(add_trials(folder, random_recipes(3)))
+    assert "has not been exported" in Report(folder).notices
+
+    report = Report(finish(folder))
+    assert report.notices == ""
+    assert "clearly beats the first trial on topic and score" in report.verdicts[0]
+    exported = f"{report.table('scores')['holdout'][0]:.3f} on topic"
+
+    report = Report(add_trials(folder, random_recipes(2), created=time.time()))
+    assert "before the latest checkpoints of 2 trials" in report.notices
+    assert exported in report.verdicts[0]
+
+    made_up.freeze(folder, max_members=1)
+    report = Report(folder)
+    assert f"an earlier one, whose holdout score is {exported}" in report.notices
+    assert "holdout" not in report.table("scores")
+    assert len(report.table("1-topic-members")) == 1
+
+
+def test_tables_of_an_earlier_report_go(tmp_path, no_plots):
+    folder = start(tmp_path)
+    folder.storage.write("report/old é.csv", b"")
+    folder.storage.write("report.html", b'<a href="report/old%20%C3%A9.csv">')
+    assert Report(folder).links == ["report/rows.csv"]
+    assert folder.storage.list("report") == ["rows.csv"]
+
+
+def test_trust_follows_the_figures(bucket):
+    folder = add_trials(start(bucket, {"topic": task(table(["a", "b", "c"]))}), random_recipes(3))
+    assert verdict(answer_trust, finish(folder, skill=2, max_members=1)).startswith("Yes")
+    doubt = verdict(answer_trust, finish(folder, skill=0))
+    assert "On topic the holdout is worse than dev" in doubt
+    assert "opened 2 times" in doubt
+
+
+def test_lower_is_better_for_a_loss(bucket, no_plots):
+    folder = start(bucket, {"score": task(table([0.5, 1.0, 4.0]), metric="rmse")})
+    report = Report(finish(add_trials(folder, random_recipes(14), by_rate), skill=0.2))
+    assert "guessing" not in report.verdicts[0]
+    assert "holdout is worse than dev" in report.verdicts[1]
+    progress = report.table("1-score-progress")
+    assert progress["best so far"].tolist() == progress["dev"].cummin().tolist()
+    assert report.table("1-score-slice-dropout").query("best")["dev"].tolist() == [progress["dev"].min()]
+
+
+def test_no_holdout_and_a_model_that_guesses(bucket, no_plots):
+    folder = start(bucket, {"topic": task(table(["a", "a", "a", "b"]))}, split={"holdout": 0})
+    report = Report(finish(add_trials(folder, random_recipes(2), lambda _: 0)))
+    assert "On topic it is not clearly better than guessing" in report.verdicts[0]
+    assert report.verdicts[1].startswith("There is no holdout for topic")
+
+
+def test_overlaps_and_dropped_rows(bucket, no_plots):
+    train = table(["a", "b"])
+    dev = pd.concat([table(["a", "b"], 99, "dev"), table(["new"], 1, "odd"), train.head(7)])
+    report = Report(add_trials(start(bucket, {"topic": task(train, dev=dev)}), [{}]))
+    assert report.table("overlaps").to_numpy().tolist() == [["topic", "train and dev", 7]]
+    assert report.table("dropped")[["split", "rows"]].to_numpy().tolist() == [["train", 7], ["dev", 1]]
+    assert "leave out 1 dropped row of dev or holdout" in report.verdicts[1]
+
+
+def test_the_setting_that_mattered_and_its_edge(bucket):
+    folder = start(bucket, {"score": task(table([0.5, 1.0, 4.0]))})
+    add_trials(folder, random_recipes(11), by_rate)
+    assert verdict(answer_settings, folder).startswith("There is too little to tell")
+    add_trials(folder, [*random_recipes(20, 1), {"learning_rate": 9e-4}], lambda r: by_rate(r) ** 2)
+    assert verdict(answer_settings, folder) == (
+        "What mattered most was learning_rate for score. "
+        "The best value of learning_rate is at the edge of its range."
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "dimension", "value", "ends"),
+    [
+        ("learning_rate", Range(low=1e-5, high=1e-3, log=True), 5e-5, []),
+        ("learning_rate", Range(low=1e-5, high=1e-3), 5e-5, ["low"]),
+        ("learning_rate", Range(low=1e-5, high=1e-3), 5e-3, []),
+        ("dropout", Choices([0.0, 0.1, 0.2]), 0.2, ["high"]),
+        ("dropout", Choices([0.0, 0.1, 0.2]), 0.0, []),
+        ("epochs", Choices([2, 3, 4]), 2, ["low"]),
+        ("epochs", Choices([1, 2, 3]), 1, []),
+    ],
+)
+def test_an_edge_is_one_that_can_be_moved(key, dimension, value, ends):
+    assert answer_settings.edge_table({key: value}, {key: dimension})["end"].tolist() == ends
+
+
+def test_luck_is_rarely_called_important():
+    random = np.random.default_rng(0)
+    alarms = sum(
+        importance(pd.DataFrame(random.random((16, 5))), pd.Series(random.random(16)))["clear"].any()
+        for _ in range(100)
+    )
+    assert alarms <= 10
+
+
+def test_a_setting_gets_no_credit_for_its_companion():
+    random = np.random.default_rng(0)
+    cause = random.normal(size=100)
+    settings = pd.DataFrame({"companion": cause + random.normal(0, 0.5, 100), "cause": cause})
+    ranking = importance(settings, pd.Series(cause + random.normal(0, 0.3, 100)))
+    assert ranking[["setting", "clear"]].to_numpy().tolist() == [["cause", True], ["companion", False]]
+    assert ranking["share"][0] > 0.8 > 0.02 > ranking["share"][1]
+
+
+def test_whether_more_search_would_help(bucket):
+    folder = add_trials(start(bucket, {"topic": task(table(["a", "b", "c"]))}), [{}] * 6, lambda _: 0.5)
+    assert verdict(answer_search, folder).startswith("Perhaps")
+    add_trials(folder, [{}] * 4, lambda _: 3, steps=[0.2, 1])
+    assert re.match("Probably: .* More epochs may help topic", verdict(answer_search, folder))
+    add_trials(folder, [{}] * 10, lambda _: 1)
+    assert verdict(answer_search, folder).startswith("Probably not")
+
+
+def test_an_ablation_has_means_and_spreads(bucket, no_plots):
+    folder = start(bucket, space={"dropout": [0.0, 0.2]}, search={"sampler": "grid", "seeds": 3})
+    recipes = [{"dropout": dropout, "seed": seed} for dropout in (0.0, 0.2) for seed in range(3)]
+    report = Report(add_trials(folder, recipes, lambda recipe: 1 + 10 * recipe["dropout"]))
+    scores = pd.Series([trial.checkpoints[0].scores["topic"] for trial in folder.trials()[3:]])
+    best = report.table("1-topic-recipes").iloc[0]
+    assert (best["recipe"], best["seeds"]) == ("dropout=0.2", 3)
+    assert (best["dev"], best["dev (sd)"]) == pytest.approx((scores.mean(), scores.std()))
+    assert f"± {scores.std():.3f}" in report.html
+    assert "dropout=0.2 for topic and score" in report.verdicts[3]
+
+
+def test_ten_tasks_and_thousands_of_classes(bucket, no_plots):
+    tasks = {f"t{n}": task(table(["a", "b"], 100, f"t{n}")) for n in range(9)}
+    tasks["wide"] = task(table([f"class {n}" for n in range(2000)], 8000))
+    report = Report(add_trials(start(bucket, tasks, split={"dev": 0.1}), [{}]))
+    assert "and 7 more" in report.verdicts[0]
+    assert report.verdicts[5].startswith("It has most left to learn on wide")
+    assert len(report.table("10-wide-classes")) == 2000
+    assert len(report.html) < 200_000
+
+
+def test_a_thousand_trials_make_a_small_page(tmp_path):
+    folder = add_trials(
+        start(tmp_path, {"topic": task(table(["a", "b"]))}), random_recipes(1), steps=[0.5, 1]
+    )
+    records = {path.name: json.loads(path.read_text()) for path in (tmp_path / "trials/0000").glob("*.json")}
+    for number, chosen in enumerate(random_recipes(999, 1), 1):
+        (trial := tmp_path / f"trials/{number:04d}").mkdir()
+        records["proposal.json"] |= {"number": number, "chosen": chosen}
+        records["proposal.json"]["spec"]["recipe"] |= chosen
+        for name, record in records.items():
+            worse = {"trial": number, "scores": {"topic": 0.5 + chosen["dropout"]}} if "step" in name else {}
+            (trial / name).write_text(json.dumps(record | worse))
+    report = Report(folder)
+    assert len(report.table("trials")) == 1000
+    assert report.verdicts[3].startswith("What mattered most was dropout for topic")
+    assert len(report.html) < 1_500_000
+
+
+def test_no_cell_is_a_formula():
+    cells = ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1", " =1", "-1", "a=b", "é"]
+    written = as_csv(pd.DataFrame({"=name": cells, "number": -0.5})).decode("utf-8-sig")
+    header, *rows = csv.reader(io.StringIO(written))
+    assert header == ["'=name", "number"]
+    assert rows == [[f"'{cell}", "-0.5"] for cell in cells[:6]] + [[cell, "-0.5"] for cell in cells[6:]]

@@ -1,0 +1,292 @@
+"""The MLflow record, in the study folder's own database and on a real server."""
+
+import json
+import re
+import shutil
+import signal
+import socket
+import threading
+import urllib.error
+import urllib.request
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from support.faults import (
+    CPU,
+    Running,
+    assert_recorded_once,
+    dispatcher_of,
+    files_limited_to,
+    open_folder,
+    read_record,
+    search_without_ray,
+    wait_for,
+)
+from support.studies import write_study
+
+import tunesemble
+from tunesemble.core.errors import InputError, RunError
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.lease import Lease
+from tunesemble.core.store.records import Outcome
+from tunesemble.core.training.trial import run_trial
+from tunesemble.reports.tracking import tracker as tracking
+from tunesemble.reports.tracking.tracker import Tracker
+
+# The first two would be the same key once MLflow's forbidden characters are gone.
+NAMES = {"topic": "a/b.c (é)", "match": "a@b%c (é)", "score": "score"}
+KEYS = ["a_b_c _é_.0", "a_b_c _é_.1", "score"]
+
+
+def catch_up(folder):
+    with Lease(folder.storage), Tracker(folder):
+        pass
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, encoder):
+    search = {"trials": 3, "recipes": [{}, {"learning_rate": 1e30}]}
+    folder = tmp_path_factory.mktemp("mlflow")
+    path = write_study(
+        folder, encoder, rows=120, name="it's 100% odd/ish", recipe={"epochs": 1}, search=search
+    )
+    content = json.loads(path.read_text())
+    path.write_text(json.dumps(content | {"tasks": {NAMES[k]: v for k, v in content["tasks"].items()}}))
+    return path
+
+
+@pytest.fixture(scope="module")
+def recorded(study):
+    """A complete, a failed and a pruned trial, and an export."""
+    folder = open_folder(study, study.parent / "my study #1? 50%25 é")
+    search_without_ray(folder)
+    folder.end_trial(2, Outcome(state="pruned", reason="at 50% of its steps"))
+    tunesemble.export(folder.storage.url())
+    return StudyFolder(folder.storage.url())
+
+
+@pytest.fixture
+def moved(recorded, tmp_path):
+    return StudyFolder(shutil.copytree(recorded.storage.url(), tmp_path / "moved"))
+
+
+def test_every_trial_has_its_recipe_its_curves_and_its_fate(recorded):
+    assert_recorded_once(recorded)
+    client, runs, _ = read_record(recorded)
+    first, trial = runs["trial-0000"].data, recorded.trial(0)
+    assert json.loads(first.tags["recipe"]) == trial.spec.recipe.model_dump(mode="json")
+    assert {
+        "encoder",
+        "seed",
+        "smart.lambda",
+        "bregman.ratio",
+        f"task_weights.{KEYS[0]}",
+    } <= first.params.keys()
+    assert set(first.metrics) == {f"{kind}/{key}" for kind in ("dev", "best", "train_loss") for key in KEYS}
+    assert first.metrics["best/score"] == max(c.scores["score"] for c in trial.checkpoints)
+    fates = [(runs[f"trial-000{n}"].info.status, runs[f"trial-000{n}"].data.tags) for n in range(3)]
+    assert [status for status, _ in fates] == ["FINISHED", "FAILED", "KILLED"]
+    assert fates[1][1]["mlflow.note.content"].startswith("Failed (training diverged")
+    assert fates[2][1]["mlflow.note.content"] == "Pruned (at 50% of its steps)"
+    assert (
+        len(
+            client.search_runs(
+                [runs["trial-0000"].info.experiment_id], order_by=[f"metrics.`best/{KEYS[0]}`"]
+            )
+        )
+        == 4
+    )
+
+
+def test_the_export_is_recorded_with_its_scores(recorded):
+    _, runs, models = read_record(recorded)
+    parent, summary = runs[f"study {recorded.study.name}"], recorded.storage.read_json("summary.json")
+    (export,) = (model for model in models.values() if model.source_run_id == parent.info.run_id)
+    assert (parent.info.status, export.tags["location"]) == ("FINISHED", recorded.storage.url("export"))
+    assert parent.data.metrics["ensemble_holdout/score"] == summary["tasks"]["score"]["holdout"]["score"]
+
+
+def test_locations_follow_a_moved_folder_dropped_weights_and_a_newer_export(moved):
+    moved.drop_weights(moved.trials()[2].checkpoints[0])
+    tunesemble.ensemble(moved.storage.url(), combiner="average")
+    tunesemble.export(moved.storage.url())
+    assert_recorded_once(moved)
+    exports = [model.tags["location"] for name, model in read_record(moved)[2].items() if "ensemble" in name]
+    assert sorted(exports) == [moved.storage.url("export"), "replaced by a later export"]
+
+
+def test_a_database_that_is_deleted_cut_short_or_damaged_is_rebuilt(moved, capsys):
+    database = Path(moved.storage.url("mlflow.db"))
+    catch_up(moved)
+    database.unlink()
+    with files_limited_to(20_000):
+        catch_up(moved)
+    message = capsys.readouterr().err
+    assert "record is behind" in message and "Traceback" not in message and not database.exists()
+    database.write_bytes(b"not a database" * 100)
+    catch_up(moved)
+    assert_recorded_once(moved)
+    assert moved.storage.read("mlflow.db.damaged").startswith(b"not a database")
+
+
+def test_a_running_trial_is_followed_and_an_interrupted_one_waits(study, moved):
+    folder = open_folder(study, moved.storage.url(), search__trials=4)
+
+    def statuses():
+        runs = read_record(folder)[1]
+        return [
+            runs[name].info.status for name in (f"study {folder.study.name}", "trial-0003") if name in runs
+        ]
+
+    with Lease(folder.storage, timed=True), Tracker(folder):
+        checkpoint = next(run_trial(folder, dispatcher_of(folder).suggest("id")["number"], CPU))
+        wait_for(lambda: checkpoint.name in read_record(folder)[2] and statuses() == ["RUNNING"] * 2)
+    assert statuses() == ["SCHEDULED"] * 2
+    search_without_ray(folder)
+    catch_up(folder)
+    assert statuses() == ["FINISHED"] * 2
+    assert_recorded_once(folder)
+
+
+def test_what_the_user_deletes_stays_deleted_and_blocks_nothing(moved):
+    client, runs, _ = read_record(moved)
+    client.delete_run(runs["trial-0001"].info.run_id)
+    catch_up(moved)
+    assert read_record(moved)[1].keys() == runs.keys() - {"trial-0001"}
+    client.delete_experiment(runs["trial-0000"].info.experiment_id)
+    catch_up(moved)
+    assert_recorded_once(moved)
+
+
+def test_a_run_that_a_late_request_doubled_is_removed(moved):
+    client, runs, _ = read_record(moved)
+    first = runs["trial-0000"]
+    tags = {key: first.data.tags[key] for key in ("tunesemble.study", "tunesemble.run")}
+    client.create_run(first.info.experiment_id, first.info.start_time, tags, "trial-0000")
+    catch_up(moved)
+    assert_recorded_once(moved)
+
+
+def test_a_trial_that_takes_a_deleted_ones_number_gets_a_run_of_its_own(study, moved):
+    shutil.rmtree(moved.storage.url("trials/0002"))
+    folder = open_folder(study, moved.storage.url(), search__seed=5)
+    search_without_ray(folder)
+    client, runs, _ = read_record(folder)
+    catch_up(folder)
+    twins = client.search_runs([runs["trial-0002"].info.experiment_id], "run_name = 'trial-0002'")
+    assert sorted(run.data.params["seed"] for run in twins) == ["2", "7"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def ui(recorded, tmp_path_factory):
+    """`tunesemble ui`, which is also the real `mlflow server` for the tests of other studies."""
+    copy = shutil.copytree(recorded.storage.url(), tmp_path_factory.mktemp("ui") / "a b%")
+    with Running("ui", copy, "--port", free_port()) as running:
+        running.link = running.until(lambda: re.search(r"(http://127.0.0.1:\d+)/\S+\n", running.output))
+        yield running
+        running.send(signal.SIGINT)
+        running.ends(130)
+
+
+def test_ui_serves_on_loopback_and_links_to_a_view_of_this_studys_trials(ui, recorded):
+    link, server = ui.link[0].strip(), ui.link[1]
+    listening = {c.laddr.ip for p in ui.family() for c in p.net_connections() if c.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
+    client, runs, _ = read_record(recorded, server)
+    experiment, key = re.search(r"experiments/(\d+)/runs.*viewStateShareKey=(\w+)", link).groups()
+    view = json.loads(client.get_experiment(experiment).tags[f"mlflow.sharedViewState.{key}"])
+    shown = client.search_runs([experiment], view["searchFilter"], order_by=[view["orderByKey"]])
+    assert [run.info.run_name for run in shown] == sorted(runs)
+    assert view["columnOrder"][:4] == [*(f"metrics.`best/{key}`" for key in KEYS), "tags.`state`"]
+    with pytest.raises(InputError, match="in use"):
+        tunesemble.ui(recorded.storage.url(), port=int(server.rpartition(":")[2]))
+
+
+@contextmanager
+def lossy_link(server):
+    """Passes every request on, but loses the answer to the first of each kind. Yields those kinds too."""
+    lost = set()
+
+    class Relay(BaseHTTPRequestHandler):
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or None
+            request = urllib.request.Request(
+                server + self.path, body, {"Content-Type": "application/json"}, method=self.command
+            )
+            try:
+                answer = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+            except urllib.error.HTTPError as error:
+                answer = error
+            kind = re.sub(r"m-\w{32}|\?.*", "", self.path)
+            with answer:
+                if kind in lost:
+                    self.send_response(answer.status)
+                    self.end_headers()
+                    self.wfile.write(answer.read())
+            lost.add(kind)
+
+        do_GET = do_POST = do_PATCH = relay
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{relay.server_port}", lost
+        relay.shutdown()
+
+
+def test_calls_that_fail_after_taking_effect_double_nothing(study, ui, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "SYNC_SECONDS", 0.01)
+    monkeypatch.setattr(tracking, "LONGEST_PAUSE", 0.01)
+    folder = open_folder(study, tmp_path, name="lossy")
+    search_without_ray(folder)
+    with lossy_link(ui.link[1]) as (address, lost):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        with Lease(folder.storage), Tracker(folder) as tracker:
+            wait_for(lambda: tracker.runs_written >= 2 and not tracker.problem)
+    assert {"create", "log-batch", "outputs", "logged-models"} <= {kind.rpartition("/")[2] for kind in lost}
+    assert_recorded_once(folder, ui.link[1])
+    assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_a_server_that_hangs_holds_nothing_up_and_the_record_catches_up(
+    study, ui, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", ui.link[1])
+    folder = open_folder(study, tmp_path, search__trials=1)
+    search_without_ray(folder)
+    catch_up(folder)
+    folder, server = open_folder(study, tmp_path), ui.family()
+    try:
+        for process in server:
+            process.suspend()
+        with monkeypatch.context() as patch, Lease(folder.storage, timed=True), Tracker(folder) as tracker:
+            patch.setattr(tracking, "PATIENCE_SECONDS", 0.1)
+            assert len(search_without_ray(folder)) == 3
+    finally:
+        for process in server:
+            with suppress(Exception):
+                process.resume()
+    assert "The MLflow record is behind" in capsys.readouterr().err
+    tracker.thread.join()
+    tunesemble.ui(tmp_path)
+    assert capsys.readouterr().out.startswith(f"{ui.link[1]}/#/experiments/")
+    assert_recorded_once(folder)
+
+
+def test_a_server_that_is_down_fails_no_export_and_its_password_is_not_shown(moved, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
+    assert tunesemble.export(moved.storage.url())["holdout_openings"] == 1
+    with pytest.raises(RunError, match="Connection refused") as refused:
+        tunesemble.ui(moved.storage.url())
+    message = capsys.readouterr().err
+    assert "record is behind" in message and "hunter2" not in message + str(refused.value)

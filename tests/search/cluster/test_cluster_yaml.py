@@ -1,0 +1,47 @@
+"""cluster.yaml, with the defaults that Ray fills in. Nothing here contacts AWS."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from tunesemble.search.cluster.autoscaler import launchable_workers
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture
+def config():
+    return prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
+
+
+def test_it_fits_rays_schema(config):
+    validate_config(config)
+    assert all((ROOT / source).is_file() for source in config["file_mounts"].values())
+
+
+def test_trials_go_to_gpu_workers_that_scale_to_zero(config, tmp_path, monkeypatch):
+    kinds = config["available_node_types"]
+    assert kinds["head"]["resources"] == {"CPU": 0} and kinds["gpu"]["min_workers"] == 0
+    (tmp_path / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(config))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert launchable_workers() == [{"CPU": 4, "GPU": 1}]
+
+
+def test_it_exposes_nothing_of_rays(config):
+    assert config["auth_mode"] == "token"
+    assert "0.0.0.0" not in str(config)
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
+
+
+def test_it_installs_the_versions_that_the_tests_run_on(config):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for role in ("head", "worker"):
+        commands = " ".join(config[f"{role}_setup_commands"])
+        assert "--constraint constraints.txt" in commands and "ray-wheels" not in commands
+        assert re.findall(r"ray==\S+", commands)[0] in (ROOT / "constraints.txt").read_text().split()
+        assert set(re.findall(r"--extra (\S+)", commands)) <= set(extras)
