@@ -72,10 +72,16 @@ class Proposer:
             return
         turns = self.sampler.turns
         taken = sum(trial.proposal.origin == "sampled" for trial in searched)
+        # A recipe runs again with another seed only once no turn has an untried one left.
+        repeats = []
         for turn in (turns[(taken + skipped) % len(turns)] for skipped in range(len(turns))):
-            for values in self.sampler.candidates(trials, turn, number):
-                if self.space.is_sensible(values):
-                    yield "sampled", turn, values, seeded(values)
+            for values in filter(self.space.is_sensible, self.sampler.candidates(trials, turn, number)):
+                spec = seeded(values)
+                if self._identity(spec, with_seed=False) in tried:
+                    repeats.append(("sampled", turn, values, spec))
+                else:
+                    yield "sampled", turn, values, spec
+        yield from repeats
 
     def _repeats(self, searched: list[Trial]) -> Iterator[tuple]:
         runs = Counter(self._seen[trial.number][1] for trial in searched)

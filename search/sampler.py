@@ -112,7 +112,10 @@ class Sampler:
     def candidates(
         self, trials: list[Trial], turn: str | None, number: int, tries: int = 200
     ) -> Iterator[Values]:
-        """The proposal for trial `number`, then random stand-ins for when that is senseless or a repeat."""
+        """The proposal for trial `number`, then alternatives for when that is invalid or a repeat.
+
+        They are random ones and, if the space has only choices, all the rest, which chance may miss.
+        """
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         settings, dimensions = self.space.study.search, self._dimensions(turn)
         seed = (settings.seed * 1_000_003 + number) % 2**32
@@ -133,6 +136,10 @@ class Sampler:
             asked = study.ask()
             yield self.space.draw(lambda key, _: _suggest(asked, key, dimensions[key]))  # noqa: B023
             study.sampler = at_random
+        if all(isinstance(dimension, Choices) for dimension in dimensions.values()):
+            for values in self.space.grid():
+                if all(value in dimensions[key] for key, value in values.items()):
+                    yield values
 
     def _inherited(self, history: list[FrozenTrial], generator: random.Random) -> dict[str, int]:
         """Some of the best trial's choices, by index."""

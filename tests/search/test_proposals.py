@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from functools import partialmethod
 from itertools import count
 from statistics import fmean, stdev
 
@@ -243,6 +244,26 @@ def test_listed_recipes_run_first_and_a_spent_space_ends_the_search(space_of):
     recipes = [trial.spec.recipe for trial in search(space)]
     assert recipes[0].smart.strength == 2
     assert sorted((recipe.dropout, recipe.seed) for recipe in recipes[1:]) == [(0.1, 5), (0.2, 5)]
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random"])
+def test_a_recipe_gets_another_seed_only_once_all_have_been_tried(space_of, sampler):
+    rates = [3e-4, 1e-3, 3e-3, 1e-2]
+    space = space_of(
+        {"topic": TASKS["topic"]}, space={"learning_rate": rates}, search={"trials": 5, "sampler": sampler}
+    )
+    recipes = [trial.spec.recipe for trial in search(space, lambda recipe, _: -recipe.learning_rate)]
+    assert sorted(recipe.learning_rate for recipe in recipes[:4]) == rates
+    assert len({recipe.seed for recipe in recipes}) == 5
+
+
+def test_recipes_that_chance_misses_or_that_suit_another_turn_come_before_any_repeat(space_of, monkeypatch):
+    monkeypatch.setattr(Sampler, "candidates", partialmethod(Sampler.candidates, tries=1))
+    space = space_of(
+        space={"tasks": [["topic"], ["score"]], "pairs": ["cross", "cosine"], "dropout": [0.0, 0.1, 0.2]},
+        search__trials=9,  # `pairs` has no effect on the topic task, so there are 3 + 6 recipes.
+    )
+    assert len({str(trial.proposal.chosen) for trial in search(space)}) == 9
 
 
 def field(space, *scores):
