@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from support.studies import make_encoder, write_study
 
 import tunesemble
@@ -38,8 +39,27 @@ def nothing_leaves_this_machine(network_log):
 
 
 @pytest.fixture(scope="session")
-def encoder(tmp_path_factory):
-    return make_encoder(tmp_path_factory.mktemp("encoder"))
+def made_once(tmp_path_factory):
+    """`made_once(name, make)` is a folder that `make(folder)` fills, once for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def get(name, make):
+        folder, done = shared / name, shared / f"{name}.done"
+        with FileLock(shared / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                done.touch()
+        return folder
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def encoder(made_once):
+    return made_once("encoder", make_encoder)
 
 
 @pytest.fixture
@@ -48,15 +68,22 @@ def study(tmp_path, encoder):
 
 
 @pytest.fixture(scope="session")
-def finished_study(tmp_path_factory, encoder):
-    return write_study(tmp_path_factory.mktemp("finished"), encoder, search={"trials": 10, "checkpoints": 3})
+def finished_study(made_once, encoder):
+    search = {"trials": 10, "checkpoints": 3}
+    return made_once("finished", lambda folder: write_study(folder, encoder, search=search)) / "study.yaml"
 
 
 @pytest.fixture(scope="session")
-def finished(finished_study):
-    """The folder of one real run, for tests that only read it."""
-    tunesemble.run(finished_study, out=finished_study.parent / "out")
-    return finished_study.parent / "out"
+def finished(made_once, finished_study):
+    """The folder of one run, for tests that only read it. Its trials are trained here, without Ray."""
+
+    def run(out):
+        from support.faults import open_folder, search_without_ray
+
+        search_without_ray(open_folder(finished_study, out, searching=True))
+        tunesemble.run(finished_study, out=out)
+
+    return made_once("finished/out", run)
 
 
 @pytest.fixture

@@ -23,9 +23,9 @@ from tunesemble.search.tune.tuning import Dispatcher
 CPU = torch.device("cpu")
 
 
-def open_folder(study, out, **changes):
+def open_folder(study, out, searching=False, **changes):
     plan = Plan(study, out, {key.replace("__", "."): value for key, value in changes.items()})
-    with plan.opened(plan.space.encoders(), searching=False) as (folder, _):
+    with plan.opened(plan.space.encoders(), searching) as (folder, _):
         return folder
 
 
