@@ -39,9 +39,10 @@ Location = str | os.PathLike[str]
 
 def init(data: Location, *, out: Location = "study.yaml", encoding: str = "utf-8") -> str:
     """Write a commented study file for a folder of tables, and return its path."""
+    from tunesemble.core.config.sources import ReadOptions
     from tunesemble.starter import write_starter
 
-    return write_starter(data, out, encoding)
+    return write_starter(data, out, ReadOptions(encoding))
 
 
 def check(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:

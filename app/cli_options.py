@@ -17,6 +17,11 @@ Set = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Task = Annotated[str | None, typer.Option("--task", "-t", help="Needed if the export has several.")]
 Encoding = Annotated[str, typer.Option(help="The file's text encoding.")]
+Header = Annotated[bool | None, typer.Option("--header/--no-header", help="Whether the file has a header.")]
+Quotes = Annotated[
+    bool | None, typer.Option("--quotes/--no-quotes", help="Whether double quotes enclose values.")
+]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")]
 Holdout = Annotated[
     bool, typer.Option(help="--no-holdout leaves the holdout sealed while you are still iterating.")
 ]

@@ -3,17 +3,18 @@
 import os
 from pathlib import Path
 
+from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.errors import InputError
 from tunesemble.core.starter.tasks import propose_tasks
 from tunesemble.core.starter.text import study_text
 from tunesemble.reports.terminal import say
 
 
-def write_starter(data: str | os.PathLike[str], out: str | os.PathLike[str], encoding: str) -> str:
+def write_starter(data: str | os.PathLike[str], out: str | os.PathLike[str], reading: ReadOptions) -> str:
     folder, target = Path(data).expanduser(), Path(out).expanduser()
     if os.path.lexists(target):
         raise InputError(f"{target} already exists. Remove it, or name another file with --out.")
-    tasks, skipped = propose_tasks(folder, encoding)
+    tasks, skipped = propose_tasks(folder, reading)
     text = study_text(folder, tasks, target.parent)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The `tasks` and `split` sections of the study file: where the data is and how to divide it."""
 
 import unicodedata
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -18,6 +19,19 @@ Size = Literal["auto"] | int | float
 def fold(text: str) -> str:
     """The form in which column names, labels, groups and examples are compared."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a file: the task keys of the same names. None leaves the choice to the reader."""
+
+    encoding: str = "utf-8"
+    header: bool | None = None
+    quotes: bool | None = None
+    sheet: str | None = None
+
+
+DEFAULT_READING = ReadOptions()
 
 
 class TaskSource(Section):
@@ -40,6 +54,21 @@ class TaskSource(Section):
     )
     test: str | None = Field(None, description="A file to predict at the end. It needs no labels.")
     encoding: str = Field("utf-8", description="The text encoding of this task's files.")
+    header: bool | None = Field(
+        None,
+        description="Whether the files have a header. By default they do, unless the task names its columns "
+        "by position: column_1, column_2 and so on.",
+    )
+    quotes: bool | None = Field(
+        None,
+        description="Whether a double quote encloses a value, as in CSV, or is just text. "
+        "Needed only for a file that makes sense both ways.",
+    )
+    sheet: str | None = Field(None, description="The sheet to read, if several in a workbook could be meant.")
+
+    @property
+    def reading(self) -> ReadOptions:
+        return ReadOptions(self.encoding, self.header, self.quotes, self.sheet)
 
     @field_validator("text", mode="before")
     @classmethod

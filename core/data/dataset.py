@@ -86,7 +86,7 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame]) -> _
         labelled = role != "test"
         require = (task.id, task.group) if labelled else (task.id,)
         try:
-            rows = read_rows(source, task, given.encoding, labelled=labelled, require=require)
+            rows = read_rows(source, task, given.reading, labelled=labelled, require=require)
             if labelled:
                 rows, files.skipped[role] = drop_blank(rows, files.names[role])
         except InputError as error:

@@ -19,7 +19,7 @@ from hashlib import blake2b
 import numpy as np
 import pandas as pd
 
-from tunesemble.core.config.sources import fold
+from tunesemble.core.config.sources import DEFAULT_READING, ReadOptions, fold
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.labels import (
     MAX_UNKNOWN_SHARE,
@@ -28,7 +28,7 @@ from tunesemble.core.data.labels import (
     parse_labels,
     unknown_class,
 )
-from tunesemble.core.data.tables import Columns, Source, read_chunks, source_name
+from tunesemble.core.data.tables import ROW_NUMBER, Columns, Source, read_chunks, source_name
 from tunesemble.core.errors import InputError
 
 __all__ = ["Source", "read_labelled", "stream_unlabelled"]
@@ -37,9 +37,12 @@ CHUNK_ROWS = 20_000  # are predicted at a time
 TEXT_COLUMNS = ("text_a", "text_b")
 
 
-def read_labelled(source: Source, task: Task, encoding: str = "utf-8") -> tuple[pd.DataFrame, int, int]:
+def read_labelled(
+    source: Source, task: Task, reading: ReadOptions | str = DEFAULT_READING
+) -> tuple[pd.DataFrame, int, int]:
     """The examples in file order, and the counts left out: blank rows, and rows of unknown classes."""
-    rows = read_rows(source, task, encoding, labelled=True)
+    reading = ReadOptions(reading) if isinstance(reading, str) else reading
+    rows = read_rows(source, task, reading, labelled=True)
     rows, skipped = drop_blank(rows, source_name(source))
     unknown = class_indices(rows["label"], task.classes).isna() & bool(task.classes)
     if unknown.mean() > MAX_UNKNOWN_SHARE:
@@ -48,27 +51,27 @@ def read_labelled(source: Source, task: Task, encoding: str = "utf-8") -> tuple[
 
 
 def stream_unlabelled(
-    source: Source, task: Task, encoding: str = "utf-8", chunk_rows: int = CHUNK_ROWS
+    source: Source, task: Task, reading: ReadOptions | str = DEFAULT_READING, chunk_rows: int = CHUNK_ROWS
 ) -> Iterator[pd.DataFrame]:
     """The id and text of every row, in input order, at most `chunk_rows` at a time."""
-    first_row = 1
-    for table in read_chunks(source, Columns(task.text, [task.id] if task.id else []), encoding, chunk_rows):
-        yield _ids_and_texts(table, task, first_row).reset_index(drop=True)
-        first_row += len(table)
+    reading = ReadOptions(reading) if isinstance(reading, str) else reading
+    columns = Columns(task.text, [task.id] if task.id else [], numbered=True)
+    for table in read_chunks(source, columns, reading, chunk_rows):
+        yield _ids_and_texts(table, task).reset_index(drop=True)
 
 
 def read_rows(
-    source: Source, task: Task, encoding: str, *, labelled: bool, require: Iterable[str | None] = ()
+    source: Source, task: Task, reading: ReadOptions, *, labelled: bool, require: Iterable[str | None] = ()
 ) -> pd.DataFrame:
     """Every row of `source`. The id and group columns are optional unless named in `require`."""
     name = source_name(source)
     required = [*task.text, *([task.label] if labelled else []), *filter(None, require)]
     optional = list(filter(None, (task.id, task.group)))
-    chunks = list(read_chunks(source, Columns(required, optional), encoding))
+    chunks = list(read_chunks(source, Columns(required, optional, numbered=True), reading))
     if not chunks:
         raise InputError(f"{name}: there are no rows below the header")
     table = pd.concat(chunks)
-    rows = _ids_and_texts(table, task, first_row=1)
+    rows = _ids_and_texts(table, task)
     folded = zip(*(map(fold, rows[column].tolist()) for column in _text_columns(task)), strict=True)
     rows["example"] = stable_hash("\t".join(sorted(texts)) for texts in folded)
     rows["group"] = ""
@@ -124,8 +127,8 @@ def _text_columns(task: Task) -> tuple[str, ...]:
     return TEXT_COLUMNS[: len(task.text)]
 
 
-def _ids_and_texts(table: pd.DataFrame, task: Task, first_row: int) -> pd.DataFrame:
-    ids = table[task.id] if task.id in table else np.arange(first_row, first_row + len(table))
+def _ids_and_texts(table: pd.DataFrame, task: Task) -> pd.DataFrame:
+    ids = table[task.id] if task.id in table else table[ROW_NUMBER]
     columns = {"id": ids}
     for column, name in zip(TEXT_COLUMNS, task.text, strict=False):
         texts = table[name].tolist()

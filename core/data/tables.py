@@ -17,12 +17,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tunesemble.core.config.sources import fold
+from tunesemble.core.config.sources import DEFAULT_READING, ReadOptions, fold
 from tunesemble.core.data.files import open_bytes
 from tunesemble.core.errors import InputError, nearest
 
 type Source = str | os.PathLike | pd.DataFrame
 
+ROW_NUMBER = "\0row"  # a column that no user's can be mistaken for
 MAX_FIELD_CHARS = 1_000_000
 HEADER_LINES = 100  # how far down a header, or a JSON key, is looked for
 MOST_TITLE_LINES = 20  # above a header whose names are unknown
@@ -36,6 +37,7 @@ _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 class Columns:
     required: Sequence[str]
     optional: Sequence[str] = ()
+    numbered: bool = False  # whether to add the column ROW_NUMBER
 
     def find(self, header: Sequence[str], where: str) -> dict[str, int]:
         """Each wanted column's position in `header`. An exact name beats one in another case."""
@@ -63,25 +65,31 @@ def locate(name: str, rows: pd.Series) -> str:
 
 
 def read_chunks(
-    source: Source, columns: Columns, encoding: str = "utf-8", chunk_rows: int = 100_000
+    source: Source, columns: Columns, reading: ReadOptions = DEFAULT_READING, chunk_rows: int = 100_000
 ) -> Iterator[pd.DataFrame]:
     """The wanted columns that exist, with "" for an empty cell. The index is each row's line, from 1."""
     name = source_name(source)
     if isinstance(source, pd.DataFrame):
         chunks = _frame_chunks(source, name, columns, chunk_rows)
     else:
-        chunks = _file_chunks(name, columns, encoding, chunk_rows)
+        chunks = _file_chunks(name, columns, reading.encoding, chunk_rows)
+    first_row = 1
     for chunk in chunks:
         for column, cells in chunk.items():
             too_long = cells[cells.str.len() > MAX_FIELD_CHARS]
             if len(too_long):
                 raise InputError(f"{locate(name, too_long)}: {column!r} is {_TOO_LONG}")
+        if columns.numbered:
+            chunk[ROW_NUMBER] = range(first_row, first_row + len(chunk))
+        first_row += len(chunk)
         yield chunk
 
 
-def read_header(name: str, encoding: str = "utf-8", familiar: Collection[str] = ()) -> list[str]:
+def read_header(
+    name: str, reading: ReadOptions = DEFAULT_READING, familiar: Collection[str] = ()
+) -> list[str]:
     """The columns that `read_chunks` can be asked for. Folded `familiar` names tell a header from a title."""
-    with _opened(name, encoding) as table:
+    with _opened(name, reading.encoding) as table:
         if isinstance(table, pq.ParquetFile):
             header = [field.name for field in table.schema_arrow if not pa.types.is_nested(field.type)]
         elif _is_json(head := _head(table, name)):

@@ -1,12 +1,12 @@
 """For `init`: the tasks that a folder of tables offers, each proved by reading and splitting it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from tunesemble.core.config.schema import parse
-from tunesemble.core.config.sources import Split, TaskSource, fold
+from tunesemble.core.config.sources import ReadOptions, Split, TaskSource, fold
 from tunesemble.core.config.study import MAX_TASKS
 from tunesemble.core.data.dataset import TaskData, prepare
 from tunesemble.core.data.tables import Columns, read_chunks, read_header
@@ -30,7 +30,7 @@ class Proposed:
     data: TaskData
 
 
-def propose_tasks(data: Path, encoding: str) -> tuple[dict[str, Proposed], list[str]]:
+def propose_tasks(data: Path, reading: ReadOptions) -> tuple[dict[str, Proposed], list[str]]:
     """The tasks by name, and why each other file is left out. Raises InputError if there is no task."""
     if not data.exists():
         raise InputError(f"{data}: no such folder")
@@ -40,7 +40,7 @@ def propose_tasks(data: Path, encoding: str) -> tuple[dict[str, Proposed], list[
         try:
             if len(candidates) == MAX_TASKS:
                 raise InputError(f"{files['train']}: a study has at most {MAX_TASKS} tasks")
-            candidate = _candidate(files, encoding, skipped)
+            candidate = _candidate(files, reading, skipped)
             candidates[_task_name(name or candidate.source.label, candidates)] = candidate
         except InputError as error:
             skipped += [
@@ -55,12 +55,12 @@ def propose_tasks(data: Path, encoding: str) -> tuple[dict[str, Proposed], list[
     return {name: Proposed(candidates[name], task) for name, task in prepared.items()}, skipped
 
 
-def _candidate(files: Files, encoding: str, skipped: list[str]) -> Candidate:
+def _candidate(files: Files, reading: ReadOptions, skipped: list[str]) -> Candidate:
     train = str(files["train"])
-    header = read_header(train, encoding, FAMILIAR_NAMES)
+    header = read_header(train, reading, FAMILIAR_NAMES)
     if len(header) < 2:
         raise InputError(f"{train}: no header row with two or more columns, for the text and its label")
-    if not (chunks := list(read_chunks(train, Columns(header), encoding))):
+    if not (chunks := list(read_chunks(train, Columns(header), reading))):
         raise InputError(f"{train}: there are no rows below the header")
     guess = guess_columns(pd.concat(chunks), train)
     texts, label = [text.name for text in guess.texts], guess.label.name
@@ -69,7 +69,7 @@ def _candidate(files: Files, encoding: str, skipped: list[str]) -> Candidate:
     for role, path in files.items():
         wanted = Columns(texts if role == "test" else [*texts, label], list(filter(None, [label, id_])))
         try:
-            first_rows[role] = next(read_chunks(path, wanted, encoding, chunk_rows=100))
+            first_rows[role] = next(read_chunks(path, wanted, reading, chunk_rows=100))
         except (InputError, StopIteration) as error:
             skipped.append(str(error) or f"{path}: there are no rows below the header")
     settings = {
@@ -77,7 +77,7 @@ def _candidate(files: Files, encoding: str, skipped: list[str]) -> Candidate:
         "text": texts,
         "label": label,
         "id": id_ if all(id_ in rows for rows in first_rows.values()) else None,
-        "encoding": encoding,
+        **asdict(reading),
         **{role: str(files[role]) for role in first_rows},
     }
     test = first_rows.get("test", {})

@@ -77,6 +77,11 @@ def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
             yield f"{role}: {quoted(_relative(Path(path), home))}{hint if is_scorable else ''}"
     if source.encoding != "utf-8":
         yield f"encoding: {quoted(source.encoding)}"
+    for key in ("header", "quotes"):
+        if (value := getattr(source, key)) is not None:
+            yield f"{key}: {str(value).lower()}"
+    if source.sheet is not None:
+        yield f"sheet: {quoted(source.sheet)}"
 
 
 def _relative(path: Path, home: Path) -> str:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.data.tables import MAX_FIELD_CHARS, Columns, read_chunks
 from tunesemble.core.errors import InputError
 
@@ -156,7 +157,7 @@ def test_urls_on_a_server_without_range_requests(write, tmp_path):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_other_encodings_are_named_not_guessed(write, encoding):
     path = write(SAVED_AS["tabs"].encode(encoding))
-    assert read(path, encoding=encoding).values.tolist() == ROWS
+    assert read(path, reading=ReadOptions(encoding)).values.tolist() == ROWS
     with pytest.raises(InputError, match=f"line {3 if encoding == 'cp1252' else 1}: not utf-8 .*`encoding`"):
         read(path)
 
