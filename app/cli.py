@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
@@ -24,9 +25,7 @@ def _print(result: dict[str, Any], as_json: bool, view: str) -> None:
     if as_json:
         print(json.dumps(result, indent=1))
         return
-    from tunesemble.reports import terminal
-
-    getattr(terminal, f"show_{view}")(result)
+    import_module(f"tunesemble.reports.views.{view}").show(result)
 
 
 @app.command()

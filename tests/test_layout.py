@@ -16,7 +16,7 @@ LAYERS = {
     "core": ["", "config", "data", "models", "store", "training", "starter"],
     "search": ["", "cluster", "tune", "jobs"],
     "ensembling": ["combine", "", "export"],
-    "reports": ["", "html", "tracking"],
+    "reports": ["", "views", "html", "tracking"],
 }
 BELOW = {"core": set(), "search": {"core"}, "ensembling": {"core"}, "reports": {"core", "ensembling"}}
 FORBIDDEN = {

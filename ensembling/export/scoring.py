@@ -12,7 +12,8 @@ from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.ensembling.combine.thresholds import recentre
 from tunesemble.ensembling.export.committee import Committee, chunks, predict_together
 from tunesemble.ensembling.export.prediction_files import open_text, write_csv
-from tunesemble.ensembling.export.serving import Export, compared, scored
+from tunesemble.ensembling.export.serving import Export
+from tunesemble.ensembling.scores import compared, scored
 
 # task -> baseline's name -> what predicts for it
 Baselines = dict[str, dict[str, Committee]]
@@ -43,8 +44,8 @@ def open_holdout(folder: StudyFolder, export: Export, baselines: Baselines) -> d
     for name, holdout in holdouts.items():
         committees = [export.scorable_committee(name), *baselines[name].values()]
         predictions, *rivals = predict_together(committees, holdout)
-        scores[name] = {"holdout": scored(export.tasks[name], predictions, holdout)} | {
-            baseline: compared(export.tasks[name], predictions, rival, holdout)
+        scores[name] = {"holdout": scored(export.tasks[name], predictions, holdout).to_dict()} | {
+            baseline: compared(export.tasks[name], predictions, rival, holdout).to_dict()
             for baseline, rival in zip(baselines[name], rivals, strict=True)
         }
     folder.storage.write_json(file, opening | {"tasks": scores})

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,13 @@ from tunesemble.core.config.task import Task
 from tunesemble.core.data.examples import read_labelled, stream_unlabelled
 from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
-from tunesemble.core.intervals import Interval, interval, paired_interval
-from tunesemble.core.metrics import class_report
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import refuse_newer_format
 from tunesemble.core.store.storage import Storage
 from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
+from tunesemble.ensembling.scores import compared, scored
 
 EXPORT_MANIFEST = "export.json"
 
@@ -109,35 +108,11 @@ class Export:
         examples, skipped, unknown = read_labelled(data, known, encoding)
         committees = [export.scorable_committee(known.name) for export in (self, against) if export]
         predictions, *rival = predict_together(committees, examples)
-        result = {"metric": known.metric, **scored(known, predictions, examples)}
+        result = {"metric": known.metric, **scored(known, predictions, examples).to_dict()}
         result |= {"skipped": skipped, "unknown_classes": unknown}
         if rival:
-            result["against"] = compared(known, predictions, rival[0], examples)
+            result["against"] = compared(known, predictions, rival[0], examples).to_dict()
         return result
-
-
-def scored(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> dict[str, Any]:
-    labels = examples["label"].to_numpy()
-    result = _plain(interval(task.metric, predictions, labels, examples["group"].to_numpy()))
-    result["rows"] = len(labels)
-    return (
-        result | {"classes": {"names": list(task.classes), **class_report(predictions, labels)}}
-        if task.classes
-        else result
-    )
-
-
-def compared(
-    task: Task, predictions: np.ndarray, baseline: np.ndarray, examples: pd.DataFrame
-) -> dict[str, Any]:
-    labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
-    gain = paired_interval(task.metric, predictions, baseline, labels, groups)
-    return _plain(interval(task.metric, baseline, labels, groups)) | {"gain": _plain(gain)}
-
-
-def _plain(scores: Interval) -> dict[str, Any]:
-    """Rows of a single group leave an end unbounded, and JSON has no infinity."""
-    return {key: value if np.isfinite(value) else None for key, value in asdict(scores).items()}
 
 
 def _shape(task: Task) -> tuple:

@@ -27,13 +27,13 @@ def test_check_describes_the_data_and_writes_nothing(study, tmp_path):
 
 
 def test_truncation_is_counted_exactly_and_shown(study, capsys):
-    from tunesemble.reports.terminal import show_check
+    from tunesemble.reports.views.check import show
 
     result = tunesemble.check(
         study, set={"recipe.max_length": 8, "split.holdout": 0, "recipe.cosine.margin": 0.3}
     )
     too_long = sum(len(text.split()) + 2 > 8 for text in make_tables()["topic"]["text"])
-    show_check(result)
+    show(result)
     printed = capsys.readouterr().out
     assert f"{too_long} at 8 tokens" in printed
     assert "recipe.cosine.margin has no effect" in printed

@@ -121,16 +121,16 @@ def freeze(folder, **settings):
 
 def finish(folder, skill=3.0, **settings):
     """Chooses an ensemble and invents an opening in which it has this skill, and its baselines half."""
-    from tunesemble.ensembling.export.serving import compared, scored
+    from tunesemble.ensembling.scores import compared, scored
 
     selection, scores, random = freeze(folder, **settings), {}, np.random.default_rng(0)
     for name in selection["tasks"]:
         if folder.manifest["data"][name]["rows"]["holdout"]:
             known, rows = folder.tasks[name], folder.examples(name, "train")
             ours, theirs = (predict(known, rows["label"].to_numpy(), s, random) for s in (skill, skill / 2))
-            baseline = compared(known, ours, theirs, rows)
+            baseline = compared(known, ours, theirs, rows).to_dict()
             scores[name] = {
-                "holdout": scored(known, ours, rows),
+                "holdout": scored(known, ours, rows).to_dict(),
                 "best_single": baseline,
                 "first_trial": baseline,
             }

@@ -1,0 +1,70 @@
+"""What `check` prints."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.filesize import decimal as size
+
+from tunesemble.reports.terminal import (
+    dropped_rows,
+    duration,
+    say,
+    show_table,
+)
+
+MOST_CLASSES_SHOWN = 12
+
+
+def show(result: dict[str, Any]) -> None:
+    tasks = result["tasks"]
+    show_table(
+        ["task", "metric", "train", "dev", "holdout", "test", "skipped", "truncated"],
+        (
+            [
+                name,
+                task["metric"],
+                *task["rows"].values(),
+                task["skipped"],
+                f"{sum(task['truncated'].values())} at {task['max_length']} tokens",
+            ]
+            for name, task in tasks.items()
+        ),
+    )
+    for name, task in tasks.items():
+        for line in _data_notes(task):
+            say(f"{name}: {line}")
+    disk = {key: size(value) for key, value in result["disk_bytes"].items()}
+    say(f"\nSpace: {', '.join(result['space']) or 'nothing to search'}.")
+    say(f"Trials: {result['trials'] or 'as many as the time allows'}.")
+    say(
+        f"Disk: up to {disk['weights']} of checkpoints ({disk['checkpoint']} each), {disk['running_trial']} "
+        f"for each running trial and {disk['export']} for the export."
+    )
+    seconds = {key: duration(value) for key, value in result["seconds"].items()}
+    say(
+        f"Time on this machine, roughly: {seconds['trial']} a trial; "
+        f"{seconds['search']} in all, less with pruning."
+    )
+    for note in result["notes"]:
+        say(note)
+
+
+def _data_notes(task: dict[str, Any]) -> Iterable[str]:
+    if task["classes"]:
+        counts = sorted(task["balance"]["train"].items(), key=lambda item: -item[1])
+        shown = ", ".join(f"{name} ({count})" for name, count in counts[:MOST_CLASSES_SHOWN])
+        more = f", ... the rarest with {counts[-1][1]}" if len(counts) > MOST_CLASSES_SHOWN else ""
+        yield f"{len(counts)} classes: {shown}{more}"
+    else:
+        yield "labels from {:g} to {:g}".format(*task["range"]["train"])
+    for key, title in (
+        ("duplicates", "duplicate rows"),
+        ("conflicts", "texts with conflicting labels"),
+        ("overlaps", "examples in two files"),
+    ):
+        if found := [f"{count} in {where}" for where, count in task[key].items() if count]:
+            yield f"{title}: {', '.join(found)}"
+    for dropped in task["dropped"]:
+        yield dropped_rows(dropped)
+    for split, lines in task["skipped_lines"].items():
+        yield f"skipped for want of a label or text, in the {split} file: line {', '.join(map(str, lines))}"
