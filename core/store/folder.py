@@ -73,7 +73,25 @@ class StudyFolder:
         return list(self.tasks).index(task)
 
     def examples(self, task: str, split: Literal["train", "dev"]) -> "pd.DataFrame":
-        return self.storage.read_table(f"data/{self.place(task)}-{split}.parquet")
+        return self.read_split(task, split)
+
+    def split_file(self, task: str, split: str) -> str:
+        return f"{'data' if split in ('train', 'dev') else 'sealed'}/{self.place(task)}-{split}.parquet"
+
+    def read_split(self, task: str, split: str) -> "pd.DataFrame":
+        """Only the scoring of a finished export may ask for the holdout or the test rows."""
+        file = self.split_file(task, split)
+        try:
+            rows = self.storage.read_table(file)
+            # A table's checksums cover its cells, but not its length or its columns' names.
+            needed = {"key", "id", "text_a", "group"} | ({"label"} if split != "test" else set())
+            needed |= {"text_b"} if self.tasks[task].is_pair else set()
+            if len(rows) != self.manifest["data"][task]["rows"][split] or not needed <= set(rows):
+                raise Damaged(f"{self.storage.url(file)} is damaged: it lacks rows or columns.")
+        except Damaged as error:
+            delete = "Delete it and run" if self.storage.exists(file) else "Run"
+            raise Damaged(f"{error} {delete} the study again, which remakes it from your data.") from None
+        return rows
 
     def trials(self) -> list[Trial]:
         """Every trial as it is now. Records never change, so each is read once."""
@@ -148,7 +166,7 @@ class StudyFolder:
         steps = _recorded_steps(names)
         resume_steps = steps[-1:] if resumable else []
         for name in names:
-            part = re.fullmatch(r"step-(\d+)\.(.+)", name)
+            part = re.fullmatch(r"step-(\d+)\.(resume|safetensors|dev-\d+\.parquet)", name)
             if (part and int(part[1]) not in (resume_steps if part[2] == "resume" else steps)) or (
                 name == "progress.json"
             ):

@@ -11,7 +11,8 @@ from tunesemble.core.config.study_file import FILE_KEYS
 from tunesemble.core.data.dataset import Dataset, TaskData
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.folder import FORMAT, MANIFEST, StudyFolder
-from tunesemble.core.store.storage import Storage
+from tunesemble.core.store.ownership import RESULT_FILES, is_study_record
+from tunesemble.core.store.storage import Storage, canonical, file_name
 
 # What an interrupted creation may have left, always beside a lease.
 EARLY_ENTRIES = {"leases", "data", "sealed"}
@@ -19,6 +20,7 @@ EARLY_ENTRIES = {"leases", "data", "sealed"}
 
 def refuse_unusable(storage: Storage, study: Study, dataset: Dataset) -> None:
     """Raises unless the place is empty or holds this very data. Writes nothing."""
+    _refuse_inputs_in_the_way(storage, study)
     if not storage.exists(MANIFEST):
         entries = {name for name in storage.list() if not name.startswith(".")}
         if storage.fs.isfile(storage.url()) or (
@@ -33,6 +35,24 @@ def refuse_unusable(storage: Storage, study: Study, dataset: Dataset) -> None:
             f"{change} since {storage.url()} was started, so old and new trials could not be compared. "
             "Undo the change, or start another folder with --out."
         )
+
+
+def _refuse_inputs_in_the_way(storage: Storage, study: Study) -> None:
+    root = canonical(storage.url())
+    taken = {*RESULT_FILES, *(f"predictions/{file_name(name)}.csv" for name in study.tasks)}
+    for name, task in study.tasks.items():
+        for key in FILE_KEYS:
+            if (source := getattr(task, key)) and (place := canonical(source)).startswith(f"{root}/"):
+                file = place.removeprefix(f"{root}/")
+                if (
+                    file in taken
+                    or is_study_record(file)
+                    or file.startswith(("report/", "export/", "distilled/"))
+                ):
+                    raise InputError(
+                        f"tasks.{name}.{key} is {place}, where the study writes its own files. "
+                        "Move it out of the study folder, or choose another with --out."
+                    )
 
 
 def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | None:
@@ -68,11 +88,16 @@ def set_up(
         manifest = storage.read_json(MANIFEST)
     for place, task in enumerate(manifest["tasks"]):
         data = dataset.tasks[task["name"]]
-        if is_new or task["id"] != data.task.id:  # No trial depends on ids.
-            task["id"] = data.task.id
-            storage.write_table(f"data/{place}-train.parquet", data.train)
-            storage.write_table(f"data/{place}-dev.parquet", data.dev)
-            storage.write_table(f"sealed/{place}-holdout.parquet", data.holdout)
+        has_new_ids = task["id"] != data.task.id  # No trial depends on ids.
+        task["id"] = data.task.id
+        for file, rows in (
+            (f"data/{place}-train.parquet", data.train),
+            (f"data/{place}-dev.parquet", data.dev),
+            (f"sealed/{place}-holdout.parquet", data.holdout),
+        ):
+            # The fingerprints match, so a file that was deleted as damaged gets the same rows again.
+            if is_new or has_new_ids or not storage.exists(file):
+                storage.write_table(file, rows)
         # No choice depends on a test file, so one may be added or replaced at any time.
         if data.test is not None:
             storage.write_table(f"sealed/{place}-test.parquet", data.test)

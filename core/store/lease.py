@@ -60,13 +60,18 @@ def _records(storage: Storage, numbers: list[int]) -> Iterator[dict]:
             yield storage.read_json(_file(number))
 
 
+def lease_records(storage: Storage) -> list[dict]:
+    """Oldest first."""
+    return list(_records(storage, _numbers(storage)))
+
+
 def holder(storage: Storage) -> dict | None:
     return next(filter(_is_held, _records(storage, _numbers(storage)[-1:])), None)
 
 
 def seconds_spent(storage: Storage) -> float:
     """Right to within one renewal, also after a crash."""
-    records = _records(storage, _numbers(storage))
+    records = lease_records(storage)
     return sum(record["renewed"] - record["started"] for record in records if record["timed"])
 
 

@@ -2,16 +2,20 @@
 
 import json
 import os
+import re
 import shutil
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import fsspec
+from fsspec.core import split_protocol, strip_protocol
 from fsspec.implementations.local import LocalFileSystem
 
 from tunesemble.core.errors import InputError, RunError
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 PARTIAL = ".partial-"
+_DRAFT = re.compile(rf"{re.escape(PARTIAL)}[0-9a-f]{{32}}(-journal)?")  # SQLite adds the suffix.
 
 
 class StorageError(RunError):
@@ -35,6 +40,29 @@ def file_name(name: str) -> str:
     """A user's name for something as one path component, unchanged unless it could not be one."""
     safe = "".join(quote(char, safe="") if char in '/\\:*?"<>|%' or char < " " else char for char in name)
     return safe if safe.strip(".") else safe.replace(".", "%2E")
+
+
+def canonical(location: str | os.PathLike[str]) -> str:
+    """One spelling for each place: without `~`, `file://`, symbolic links or a protocol's other names."""
+    text = os.fspath(location)
+    if "://" in text:
+        text = text.rpartition("::")[2]  # A chain of URLs, such as a cache or an archive, ends at the file.
+    try:
+        kind = fsspec.get_filesystem_class(split_protocol(text)[0])
+    except (ImportError, ValueError):
+        return text  # Whoever opens it says what is wrong.
+    path = strip_protocol(text)
+    if issubclass(kind, LocalFileSystem):
+        return path if "\0" in path else os.path.realpath(path)
+    protocol = kind.protocol if isinstance(kind.protocol, str) else kind.protocol[0]
+    return path if "://" in path else f"{protocol}://{path}"
+
+
+def same_file(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> bool:
+    places = canonical(first), canonical(second)
+    with suppress(OSError):  # Hard links, and disks that ignore case.
+        return Path(places[0]).samefile(places[1])
+    return places[0] == places[1]
 
 
 class Storage:
@@ -67,6 +95,12 @@ class Storage:
         names = (path.rstrip("/").rpartition("/")[2] for path in paths)
         return sorted(name for name in names if not name.startswith("."))
 
+    def files(self, name: str = "") -> set[str]:
+        """Every file below a folder, hidden or not, relative to that folder."""
+        with self._reading(name):
+            top = os.path.realpath(self.url(name)) if self.is_local else f"{self.root}/{name}".rstrip("/")
+            return {path.removeprefix(f"{top}/") for path in self.fs.find(top) if path != top}
+
     def read(self, name: str) -> bytes:
         with self._reading(name):
             return Path(self.url(name)).read_bytes() if self.is_local else self.fs.cat_file(self.url(name))
@@ -90,7 +124,11 @@ class Storage:
             raise Damaged(f"{self.url(name)} is damaged: {str(error).strip().rstrip('.')}.") from None
 
     def read_table(self, name: str) -> "pd.DataFrame":
-        return self.read_arrow(name).to_pandas()
+        table = self.read_arrow(name)
+        try:
+            return table.to_pandas()
+        except Exception as error:  # No checksum covers the description of the columns.
+            raise Damaged(f"{self.url(name)} is damaged: {error!r}.") from None
 
     def _reading(self, name: str) -> AbstractContextManager[None]:
         return self._explained("read", name, FileNotFoundError, NotADirectoryError)
@@ -122,20 +160,42 @@ class Storage:
         self.write(name, table.to_parquet(index=False, compression="zstd", write_page_checksum=True))
 
     @contextmanager
+    def drafting(self) -> Iterator[Path]:
+        """A private local folder for files that `put` may then move here."""
+        draft = Path(self.root if self.is_local else tempfile.gettempdir(), _draft_name())
+        try:
+            draft.mkdir(mode=0o700, parents=True)
+            yield draft
+        except OSError as error:
+            raise self._failure("write", "", error) from None
+        finally:
+            _remove_local(draft)
+
+    def put(self, source: Path, name: str) -> None:
+        """Moves a local file here."""
+        with self.creating(name) as draft:
+            if draft.exists():
+                shutil.copymode(draft, source)
+            shutil.move(source, draft)
+
+    @contextmanager
     def creating(self, name: str, exclusive: bool = False) -> Iterator[Path]:
-        """A local path at which to make a file or a folder. It becomes `name` if the block succeeds."""
+        """A local path at which to make a file, or a new folder. It becomes `name` if the block succeeds.
+
+        A file that replaces another takes its permissions, and is private until then.
+        """
         target = Path(self.root, name)
-        draft = (
-            target.parent if self.is_local else Path(tempfile.gettempdir())
-        ) / f"{PARTIAL}{uuid.uuid4().hex}"
+        draft = (target.parent if self.is_local else Path(tempfile.gettempdir())) / _draft_name()
         try:
             draft.parent.mkdir(parents=True, exist_ok=True)
+            if not self.is_local or target.is_file():
+                draft.touch(mode=0o600)
             yield draft
             if self.is_local:
                 _move_into_place(draft, target, exclusive)
             else:
                 with self._explained("write", name, OSError):
-                    self._upload(draft, name, exclusive)
+                    self.fs.put_file(str(draft), self.url(name), mode="create" if exclusive else "overwrite")
         except OSError as error:
             # A bucket reports a lost race as a failed precondition.
             if exclusive and (isinstance(error, FileExistsError) or not self.is_local) and self.exists(name):
@@ -144,19 +204,18 @@ class Storage:
         finally:
             _remove_local(draft)
 
-    def _upload(self, draft: Path, name: str, exclusive: bool) -> None:
-        if not draft.is_dir():
-            self.fs.put_file(str(draft), self.url(name), mode="create" if exclusive else "overwrite")
-            return
-        # A bucket cannot swap folders. New files go up before stale ones go, the shallow manifests last.
-        files = sorted(
-            (path for path in draft.rglob("*") if path.is_file()), key=lambda path: -len(path.parts)
-        )
-        fresh = {f"{self.root}/{name}/{path.relative_to(draft).as_posix()}": path for path in files}
-        for remote, path in fresh.items():
-            self.fs.put_file(str(path), remote)
-        for stale in set(self.fs.find(self.url(name))) - set(fresh):
-            self.fs.rm_file(stale)
+    def set_aside(self, name: str) -> str:
+        """Renames a file that may matter to the user, to a name that nothing has. Returns that name."""
+        path = PurePosixPath(name)
+        names = (str(path.with_stem(f"{path.stem}.kept-{number}")) for number in count(1))
+        free = next(other for other in names if not self.exists(other))
+        with self._explained("move", name):
+            if self.is_local:
+                Path(self.root, name).rename(Path(self.root, free))
+            else:
+                self.fs.cp_file(self.url(name), self.url(free))
+                self.fs.rm_file(self.url(name))
+        return free
 
     def remove(self, name: str) -> None:
         with self._explained("remove", name), suppress(FileNotFoundError):
@@ -166,7 +225,12 @@ class Storage:
         """Remove what a killed writer left half done in this folder. Only for the folder's sole writer."""
         if self.is_local:
             for leftover in Path(self.root, name).glob(f"{PARTIAL}*"):
-                _remove_local(leftover)
+                if _DRAFT.fullmatch(leftover.name):
+                    _remove_local(leftover)
+
+
+def _draft_name() -> str:
+    return f"{PARTIAL}{uuid.uuid4().hex}"
 
 
 def _move_into_place(draft: Path, target: Path, exclusive: bool) -> None:
@@ -184,15 +248,27 @@ def _move_into_place(draft: Path, target: Path, exclusive: bool) -> None:
             draft.replace(target)
     elif draft.is_dir() and target.exists():
         old = draft.with_name(f"{draft.name}-old")
-        try:
-            target.rename(old)
-            draft.rename(target)
-        finally:
-            if not target.exists():
-                old.rename(target)
+        target.rename(old)
+        draft.rename(target)
         shutil.rmtree(old)
     else:
+        _keep_permissions(target, draft)
         draft.replace(target)
+
+
+def _keep_permissions(old: Path, new: Path) -> None:
+    try:
+        before = old.stat()
+    except FileNotFoundError:
+        return
+    mode = stat.S_IMODE(before.st_mode)
+    if new.stat().st_gid != before.st_gid:
+        try:
+            os.chown(new, -1, before.st_gid)
+        except OSError:  # Another group must not gain this one's rights.
+            mode &= ~stat.S_IRWXG
+    with suppress(OSError):  # exFAT and many network mounts have no modes.
+        new.chmod(mode)
 
 
 def _remove_local(path: Path) -> None:

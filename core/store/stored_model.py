@@ -17,7 +17,7 @@ from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.records import Checkpoint
 from tunesemble.core.store.storage import Storage
-from tunesemble.core.store.token_store import tokenizer_file
+from tunesemble.core.store.token_store import read_tokenizer, restore_tokenizer
 
 
 @dataclass
@@ -32,6 +32,7 @@ class StoredModel:
     @classmethod
     def of_checkpoint(cls, folder: StudyFolder, checkpoint: Checkpoint) -> "StoredModel":
         spec = folder.trial(checkpoint.trial).spec
+        restore_tokenizer(folder, spec)
         return cls(
             spec, folder.storage, checkpoint_file(checkpoint, "safetensors"), checkpoint.weights_sha256
         )
@@ -48,7 +49,7 @@ class StoredModel:
         return data
 
     def read_tokenizer(self) -> bytes:
-        return self.storage.read(tokenizer_file(self.spec.tokenizer))
+        return read_tokenizer(self.storage, self.spec.tokenizer)
 
     @cached_property
     def model(self) -> Model:

@@ -1,15 +1,21 @@
 """Train and dev as token ids in the study folder: made once for each tokenizer, read by every trial."""
 
+import hashlib
+import json
 from typing import Literal
 
+import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from tunesemble.core.data.tokens import Encoded, Ragged, load_tokenizer
-from tunesemble.core.models.pretrained import Pretrained
+from tunesemble.core.data.tokens import Encoded, Ragged, Tokenizer, load_tokenizer
+from tunesemble.core.models.pretrained import Pretrained, find_pretrained
 from tunesemble.core.models.spec import ModelSpec
-from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.folder import MANIFEST, StudyFolder
+from tunesemble.core.store.storage import Damaged, Storage
 
 SPLITS: tuple[Literal["train", "dev"], ...] = ("train", "dev")
+_DELETE = "Delete it and run the command again, which remakes it."
 
 
 def tokenizer_file(digest: str) -> str:
@@ -20,29 +26,94 @@ def _tokens_file(folder: StudyFolder, digest: str, task: str, split: str) -> str
     return f"tokens/{digest}/{folder.place(task)}-{split}.safetensors"
 
 
-def store_tokens(folder: StudyFolder, pretrained: Pretrained) -> None:
-    digest = pretrained.tokenizer_digest
-    if folder.storage.exists(tokenizer_file(digest)):
+def read_tokenizer(storage: Storage, digest: str) -> bytes:
+    """From a study folder or an export. Its folder's name is its checksum."""
+    file = tokenizer_file(digest)
+    try:
+        data = storage.read(file)
+        if hashlib.sha256(data).hexdigest().startswith(digest):
+            return data
+        fault = "is damaged: it does not match its checksum"
+    except FileNotFoundError:
+        fault = "is missing"
+    advice = _DELETE if storage.exists(MANIFEST) else "Restore it, or export again."
+    raise Damaged(f"{storage.url(file)} {fault}. {advice}")
+
+
+def restore_tokenizer(folder: StudyFolder, spec: ModelSpec) -> None:
+    """If it has been deleted, it is taken from the encoder again."""
+    file = tokenizer_file(spec.tokenizer)
+    if folder.storage.exists(file):
         return
-    tokenizer = load_tokenizer(pretrained.tokenizer_json)
+    pretrained = find_pretrained(spec.recipe.encoder)
+    if pretrained.tokenizer_digest != spec.tokenizer:
+        raise Damaged(
+            f"{folder.storage.url(file)} is missing, and {spec.recipe.encoder} now has another tokenizer. "
+            "Copy it from the same place in an export, or delete the trials that used it."
+        )
+    folder.storage.write(file, pretrained.tokenizer_json.encode())
+
+
+def store_tokens(folder: StudyFolder, pretrained: Pretrained) -> None:
+    """Makes what is missing and checks the rest, so that damage stops the command and not each trial."""
+    digest = pretrained.tokenizer_digest
+    if not folder.storage.exists(tokenizer_file(digest)):
+        folder.storage.write(tokenizer_file(digest), pretrained.tokenizer_json.encode())
+    tokenizer = load_tokenizer(read_tokenizer(folder.storage, digest).decode())
     for task in folder.tasks:
+        folder.examples(task, "dev")  # Trials read these rows too.
         for split in SPLITS:
-            examples = folder.examples(task, split)
-            arrays = {"labels": examples["label"].to_numpy()}
-            for side, text in enumerate(tokenizer.tokenise(examples)):
-                arrays |= {f"ids.{side}": text.ids, f"lengths.{side}": text.lengths}
-            folder.storage.write(_tokens_file(folder, digest, task, split), save(arrays))
-    folder.storage.write(
-        tokenizer_file(digest), pretrained.tokenizer_json.encode()
-    )  # Last: it is the marker.
+            _arrays(folder, tokenizer, digest, task, split)
+
+
+def _arrays(
+    folder: StudyFolder, tokenizer: Tokenizer, digest: str, task: str, split: Literal["train", "dev"]
+) -> dict[str, np.ndarray]:
+    file = _tokens_file(folder, digest, task, split)
+    if (stored := _read_checked(folder.storage, file)) is not None:
+        return stored
+    examples = folder.examples(task, split)
+    arrays = {"labels": examples["label"].to_numpy()}
+    for side, text in enumerate(tokenizer.tokenise(examples)):
+        arrays |= {f"ids.{side}": text.ids, f"lengths.{side}": text.lengths}
+    folder.storage.write(file, save(arrays, {"sha256": _checksum(arrays)}))
+    return arrays
+
+
+def _read_checked(storage: Storage, file: str) -> dict[str, np.ndarray] | None:
+    """None if the file must be made: it is missing, or has no checksum, as in format 1."""
+    try:
+        data = storage.read(file)
+        arrays = load(data)
+        # safetensors reads metadata only from a path. Its header is a length, then that much JSON.
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        checksum = header.get("__metadata__", {}).get("sha256")
+        if checksum is None:
+            return None
+        if checksum == _checksum(arrays):
+            return arrays
+    except FileNotFoundError:
+        return None
+    except (SafetensorError, ValueError, KeyError):
+        pass
+    raise Damaged(f"{storage.url(file)} is damaged. {_DELETE}")
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def read_encoded(folder: StudyFolder, spec: ModelSpec, split: Literal["train", "dev"]) -> list[Encoded]:
     """For each of the model's tasks."""
-    tokenizer = load_tokenizer(folder.storage.read(tokenizer_file(spec.tokenizer)).decode())
+    restore_tokenizer(folder, spec)
+    tokenizer = load_tokenizer(read_tokenizer(folder.storage, spec.tokenizer).decode())
     encoded = []
     for task in spec.tasks:
-        arrays = load(folder.storage.read(_tokens_file(folder, spec.tokenizer, task.name, split)))
+        arrays = _arrays(folder, tokenizer, spec.tokenizer, task.name, split)
         texts = [Ragged(arrays[f"ids.{side}"], arrays[f"lengths.{side}"]) for side in range(len(task.text))]
         encoded.append(
             Encoded(tokenizer.sequences(texts, spec.recipe.pairs, spec.recipe.max_length), arrays["labels"])

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,16 +17,17 @@ from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import refuse_newer_format
-from tunesemble.core.store.storage import Storage
+from tunesemble.core.store.ownership import EXPORT_MANIFEST
+from tunesemble.core.store.pinned import PinnedStorage
+from tunesemble.core.store.storage import Storage, canonical
 from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.store.token_store import tokenizer_file
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
 from tunesemble.ensembling.scores import compared, scored
 
-EXPORT_MANIFEST = "export.json"
-
-# A file, a DataFrame, or a list of texts or of pairs of texts.
-Data = Source | Sequence[str] | Sequence[Sequence[str]]
+# A file, a DataFrame, or a list or Series of texts or of pairs of texts.
+type Data = Source | pd.Series | Sequence[str] | Sequence[Sequence[str]]
 
 
 def member_file(name: str) -> str:
@@ -32,7 +35,8 @@ def member_file(name: str) -> str:
 
 
 class Export:
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], download: bool = False) -> None:
+        """It outlives a later export to the same place: on a disk always, in a bucket with `download`."""
         storage = Storage(location)
         if not storage.exists(EXPORT_MANIFEST) and storage.exists(f"export/{EXPORT_MANIFEST}"):
             storage = Storage(storage.url("export"))  # A study folder stands for its export.
@@ -43,11 +47,15 @@ class Export:
         entries = self.manifest["tasks"]
         self.tasks = {name: Task.model_validate(entry["task"]) for name, entry in entries.items()}
         self.ensembles = {name: Ensemble.from_dict(entry["combiner"]) for name, entry in entries.items()}
+        members = self.manifest["members"]
+        specs = {name: ModelSpec.model_validate(entry["spec"]) for name, entry in members.items()}
+        if storage.is_local or download:
+            tokenizers = {tokenizer_file(spec.tokenizer) for spec in specs.values()}
+            storage = PinnedStorage(storage.url(), [*map(member_file, members), *tokenizers])
+        self.storage = storage
         self.members = {
-            name: StoredModel(
-                ModelSpec.model_validate(entry["spec"]), storage, member_file(name), entry["sha256"]
-            )
-            for name, entry in self.manifest["members"].items()
+            name: StoredModel(spec, storage, member_file(name), members[name]["sha256"])
+            for name, spec in specs.items()
         }
 
     def task(self, name: str | None) -> Task:
@@ -65,17 +73,21 @@ class Export:
 
         A string names a file, so put a single text in a list.
         """
-        return pd.concat(self.stream(data, task, encoding), ignore_index=True)
+        return pd.concat(self.stream(data, task, encoding))
 
     def stream(self, data: Data, task: str | None = None, encoding: str = "utf-8") -> Iterator[pd.DataFrame]:
         """`predict` in pieces, in bounded memory. There is always a piece, if only an empty one."""
         known = self.task(task)
-        empty = True
-        for examples in stream_unlabelled(_as_source(data, known), known, encoding):
-            empty = False
-            yield self.predict_examples(known.name, examples)
-        if empty:
-            yield pd.DataFrame(columns=["id", "prediction", *probability_columns(known)])
+        index = data.index if isinstance(data, pd.DataFrame | pd.Series) else pd.RangeIndex(sys.maxsize)
+        done = 0
+        with _suggesting_a_list(data):
+            for examples in stream_unlabelled(_as_source(data, known), known, encoding):
+                yield self.predict_examples(known.name, examples).set_axis(index[done : done + len(examples)])
+                done += len(examples)
+        if not done:
+            decided = class_values(known).dtype if known.classes else float
+            kinds = {"id": "str", "prediction": decided} | dict.fromkeys(probability_columns(known), float)
+            yield pd.DataFrame(columns=list(kinds), index=index[:0]).astype(kinds)
 
     def predict_examples(self, task: str, examples: pd.DataFrame) -> pd.DataFrame:
         known, ensemble = self.tasks[task], self.ensembles[task]
@@ -129,9 +141,25 @@ def class_values(task: Task) -> np.ndarray:
     return np.array([int(name) for name in task.classes]) if whole else np.array(task.classes, dtype=object)
 
 
+@contextmanager
+def _suggesting_a_list(data: Data) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not isinstance(data, str) or re.match(r"[\w+:]+://", data) or os.path.isfile(canonical(data)):  # noqa: PTH113
+            raise
+        example = repr(data) if len(data) <= 60 else "text"
+        raise InputError(
+            f"{str(error).rstrip('.')}. A string names a file: to predict a text, put it in a list, "
+            f"as in predict([{example}])."
+        ) from None
+
+
 def _as_source(data: Data, task: Task) -> Source:
     if isinstance(data, str | os.PathLike | pd.DataFrame):
         return data
+    if isinstance(data, Mapping | set):
+        raise InputError(f"Give a list of texts, a DataFrame or a file, not a {type(data).__name__}.")
     rows = [[item] if isinstance(item, str) else item for item in data]
     for number, row in enumerate(rows, 1):
         if not (

@@ -1,16 +1,15 @@
 """report.html: six questions about a study, answered from its folder, with every table also as CSV."""
 
-import re
 from collections import Counter
 from datetime import UTC, datetime
 from importlib.resources import files
-from urllib.parse import unquote
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup, escape
 
 from tunesemble.core.store import lease
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.ownership import rewriting
 from tunesemble.core.store.storage import file_name
 from tunesemble.reports.html import (
     answer_contents,
@@ -72,19 +71,11 @@ def write_report(folder: StudyFolder) -> str:
         most_open=MOST_TASKS_OPEN,
         most_plotted=MOST_TASKS_PLOTTED,
     )
-    for name in _tables_of_last_report(folder) - tables.keys():
-        folder.storage.remove(f"{TABLES}/{name}")
-    for name, block in tables.items():
-        folder.storage.write(f"{TABLES}/{name}", as_csv(block.data))
+    with rewriting(folder.storage, TABLES) as draft:
+        for name, block in tables.items():
+            (draft / name).write_bytes(as_csv(block.data))
     folder.storage.write(PAGE, page.encode(errors="replace"))
     return folder.storage.url(PAGE)
-
-
-def _tables_of_last_report(folder: StudyFolder) -> set[str]:
-    """Any other file beside them is the user's."""
-    page = folder.storage.read(PAGE).decode(errors="replace") if folder.storage.exists(PAGE) else ""
-    linked = set(map(unquote, re.findall(f'href="{TABLES}/([^"]+)"', page)))
-    return linked.intersection(folder.storage.list(TABLES))
 
 
 def _too_soon(evidence: Evidence) -> dict[str, Answer]:

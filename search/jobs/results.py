@@ -1,19 +1,31 @@
 """Copies a study folder's results to this machine, straight from a bucket or by way of an archive."""
 
+import logging
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.folder import MANIFEST, StudyFolder, checkpoint_file
+from tunesemble.core.store.lease import holder, lease_records
+from tunesemble.core.store.ownership import (
+    RESULT_FILES,
+    RESULT_FOLDERS,
+    WRITTEN,
+    is_study_record,
+    own_files,
+    rewriting,
+)
 from tunesemble.core.store.storage import PARTIAL, Storage
 from tunesemble.search.cluster.shared_encoders import ENCODERS
 
-# Histories, to which files are only added, and places where users keep files of their own.
-MERGED = ("trials", "leases", "openings", "predictions", "report")
+# Where the cluster's results go when this machine has made its own.
+PULLED = "pulled"
+# The files that say which models a folder's results are of.
+_MODELS = ("ensemble.json", "export/export.json", "distilled/export.json")
 
 
 def copy_results(location: str, weights: bool, target: Path) -> None:
@@ -53,22 +65,90 @@ def receiving(target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.absolute().parent) as name:
         yield Path(name)
         _refuse_diverged(Path(name), target)
-        for entry in Path(name).iterdir():
-            if entry.name in MERGED:
-                shutil.copytree(entry, target / entry.name, copy_function=shutil.move, dirs_exist_ok=True)
-            else:
-                with Storage(target).creating(entry.name) as draft:
-                    entry.rename(draft)
-    _restore_members(target)
+        _restore_members(Path(name))
+        _merge(Storage(name), Storage(target))
 
 
-def _restore_members(target: Path) -> None:
+def _merge(there: Storage, here: Storage) -> None:
+    """Moves fetched files into the local folder. What was made on this machine stays."""
+    # Every command that changes a folder leaves a lease, so those that the cluster lacks are local work.
+    known = set(map(_lease_key, lease_records(there)))
+    local_work = [lease for lease in lease_records(here) if _lease_key(lease) not in known]
+    if holder(here) in local_work:
+        raise InputError(f"{here.url()} is in use. Wait, or choose another folder with --out.")
+    # Only a search, which is timed, changes the settings or the test rows.
+    has_own_settings = any(lease["timed"] for lease in local_work)
+    results = {folder: own_files(there, folder) for folder in RESULT_FOLDERS}
+    result_names = {*RESULT_FILES, *(f"{folder}/{name}" for folder in results for name in results[folder])}
+    for name in sorted(there.files() - result_names, key=lambda name: name != MANIFEST):
+        if name.startswith((f"{WRITTEN}/", "leases/", "openings/")):
+            continue
+        is_setting = name == MANIFEST or name.startswith(("data/", "sealed/"))
+        if not here.exists(name) or (is_study_record(name) and not (is_setting and has_own_settings)):
+            here.put(Path(there.url(name)), name)
+    _merge_history(there, here, "leases", 6, _lease_key, lambda lease: lease["renewed"])
+    _merge_history(there, here, "openings", 4, lambda opening: opening["digest"], lambda o: "tasks" in o)
+    if not (local_work and any(map(here.exists, _MODELS))):
+        _take_results(there, here, results)
+    elif any(there.exists(n) and not (here.exists(n) and here.read(n) == there.read(n)) for n in _MODELS):
+        with rewriting(here, PULLED) as draft:
+            for name in filter(there.exists, result_names):
+                Storage(draft).put(Path(there.url(name)), name)
+        logging.getLogger(__name__).warning(
+            "The results made on this machine are kept. The cluster's are in %r.", here.url(PULLED)
+        )
+
+
+def _take_results(there: Storage, here: Storage, results: dict[str, set[str]]) -> None:
+    for folder, names in results.items():
+        if names:
+            with rewriting(here, folder) as draft:
+                for name in names:
+                    Storage(draft).put(Path(there.url(f"{folder}/{name}")), name)
+    for name in filter(there.exists, RESULT_FILES):
+        here.put(Path(there.url(name)), name)
+
+
+def _lease_key(lease: dict) -> tuple:
+    return lease["host"], lease["pid"], lease["started"]
+
+
+def _merge_history(
+    there: Storage,
+    here: Storage,
+    folder: str,
+    digits: int,
+    key: Callable[[dict], Hashable],
+    progress: Callable[[dict], float],
+) -> None:
+    """Both copies number their records on from the same point, so records are matched by `key`."""
+
+    def records(storage: Storage) -> Iterator[tuple[str, dict]]:
+        for name in storage.list(folder):
+            if is_study_record(file := f"{folder}/{name}"):
+                yield file, storage.read_json(file)
+
+    local = {key(record): (file, record) for file, record in records(here)}
+    number = max((int(Path(file).stem) for file, _ in local.values()), default=-1)
+    for _, record in records(there):
+        if key(record) not in local:
+            number += 1
+            here.write_json(f"{folder}/{number:0{digits}d}.json", record)
+        elif progress(record) > progress(local[key(record)][1]):
+            here.write_json(local[key(record)][0], record)
+
+
+def _restore_members(fetched: Path) -> None:
     """Otherwise a study that goes on here would choose its next ensemble without them."""
-    storage = Storage(target)
-    for name, checkpoint in StudyFolder(target).checkpoints().items():
-        member, weights = f"export/members/{name}.safetensors", checkpoint_file(checkpoint, "safetensors")
-        if storage.exists(member) and not storage.exists(weights):
-            storage.write(weights, storage.read(member))
+    for name, checkpoint in StudyFolder(fetched).checkpoints().items():
+        member = fetched / f"export/members/{name}.safetensors"
+        weights = fetched / checkpoint_file(checkpoint, "safetensors")
+        if member.exists() and not weights.exists():
+            shutil.copyfile(member, weights)
+
+
+def _weights(folder: StudyFolder) -> set[tuple[str, str]]:
+    return {(name, checkpoint.weights_sha256) for name, checkpoint in folder.checkpoints().items()}
 
 
 def _refuse_diverged(fetched: Path, target: Path) -> None:
@@ -79,7 +159,7 @@ def _refuse_diverged(fetched: Path, target: Path) -> None:
         raise InputError(f"{target} holds another study. Choose another folder with --out.")
     proposals = {trial.number: trial.proposal for trial in there.trials()}
     has_own_trials = any(proposals.get(trial.number) != trial.proposal for trial in here.trials())
-    if has_own_trials or here.checkpoints().keys() - there.checkpoints().keys():
+    if has_own_trials or _weights(here) - _weights(there):
         raise InputError(
             f"{target} has trials that the cluster's copy lacks. Choose another folder with --out."
         )

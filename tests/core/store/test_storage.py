@@ -17,18 +17,22 @@ def storage(request, tmp_path):
     return Storage(tmp_path / "a [b] 100%" if request.param == "disk" else f"memory://{tmp_path.name}")
 
 
-def make_folder(storage, **files):
-    with storage.creating("export") as path:
-        path.mkdir()
-        for name, text in files.items():
-            (path / name).write_text(text)
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o400, 0o664])
+def test_a_replaced_file_keeps_its_mode_and_is_private_meanwhile(tmp_path, mode):
+    storage = Storage(tmp_path)
+    storage.write("file", b"old")
+    (tmp_path / "file").chmod(mode)
+    with storage.creating("file") as draft:
+        draft.write_bytes(b"new")
+        assert draft.stat().st_mode & 0o077 == 0
+    assert (tmp_path / "file").stat().st_mode & 0o777 == mode
 
 
-def test_a_folder_is_replaced_whole(storage):
-    make_folder(storage, old="1", both="1")
-    make_folder(storage, both="2", new="2")
-    assert (storage.list(), storage.list("export")) == (["export"], ["both", "new"])
-    assert storage.read("export/both") == b"2"
+def test_only_our_drafts_are_swept(tmp_path):
+    for name in (".partial-notes", ".partial-" + "0" * 32):
+        (tmp_path / name).touch()
+    Storage(tmp_path).sweep()
+    assert [path.name for path in tmp_path.iterdir()] == [".partial-notes"]
 
 
 def test_an_interrupted_draft_leaves_the_old_file(storage):
@@ -38,22 +42,6 @@ def test_an_interrupted_draft_leaves_the_old_file(storage):
         raise KeyboardInterrupt
     assert storage.read("file") == b"old"
     assert not path.exists()
-
-
-def test_an_interrupt_between_the_two_renames_keeps_the_old_folder(tmp_path, monkeypatch):
-    storage, rename = Storage(tmp_path), Path.rename
-    make_folder(storage, old="1")
-    before = snapshot(tmp_path)
-
-    def interrupted(source, target):
-        if (source / "new").exists():
-            raise KeyboardInterrupt
-        return rename(source, target)
-
-    monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        make_folder(storage, new="2")
-    assert snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize("has_links", [True, False])
