@@ -46,6 +46,7 @@ available_node_types:
 
 # Only the dependencies are installed, at the versions that the tests run on. Each job brings the code.
 file_mounts:
+  ~/tunesemble-setup/.python-version: ./.python-version
   ~/tunesemble-setup/pyproject.toml: ./pyproject.toml
   ~/tunesemble-setup/constraints.txt: ./constraints.txt
 
@@ -53,9 +54,9 @@ initialization_commands: []
 setup_commands:
   - sudo apt-get update && sudo apt-get install --yes python3-venv
   - test -x ~/uv/bin/uv || (python3 -m venv ~/uv && ~/uv/bin/pip install uv==0.14.0)
-  - test -x ~/venv/bin/python || ~/uv/bin/uv venv --python 3.11 ~/venv
+  - test -x ~/venv/bin/python || (cd ~/tunesemble-setup && ~/uv/bin/uv venv --python "$(cat .python-version)" ~/venv)
   - >-
-    cd ~/tunesemble-setup && ~/uv/bin/uv pip install --python ~/venv/bin/python
+    cd ~/tunesemble-setup && ~/uv/bin/uv pip install --compile-bytecode --python ~/venv/bin/python
     --requirement pyproject.toml --extra s3 --constraint constraints.txt ray==2.61.0 boto3
   - grep -q venv/bin/activate ~/.bashrc || echo '. ~/venv/bin/activate' >> ~/.bashrc
 head_setup_commands: []

@@ -163,6 +163,8 @@ def main() -> None:
         app()
     except (InputError, RunError) as error:
         from tunesemble.reports.terminal import say
+        from tunesemble.search.job_record import record_job_error
 
+        record_job_error(error)
         say(f"Error: {error}", stderr=True)
         sys.exit(2 if isinstance(error, InputError) else 1)

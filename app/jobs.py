@@ -58,24 +58,24 @@ def submit(
         job = send(client, settings.name, folder, pack(settings, frames, encoders, Path(scratch)), holdout)
     say(f"Submitted {job}, which goes on without this machine. Its study folder is {folder}", stderr=True)
     watch(client, job, wait, lambda line: say(line, stderr=True))
-    return describe_job(client.search(job))
+    return describe_job(client, client.search(job))
 
 
 def list(*, address: str | None = None) -> builtins.list[dict[str, Any]]:
     """Every search submitted to the cluster, oldest first."""
     from tunesemble.search.jobs.lifecycle import describe_job
 
-    return [describe_job(details) for details in _connect(address).searches()]
+    client = _connect(address)
+    return [describe_job(client, details) for details in client.searches()]
 
 
 def status(job: str | None = None, *, address: str | None = None) -> dict[str, Any]:
-    """The job's state, its study folder, and as `progress` the latest count of trials in its log."""
+    """The job's state, its study folder, and as `progress` the latest count of trials."""
     from tunesemble.search.jobs.lifecycle import describe_job
 
     client = _connect(address)
-    result = describe_job(client.search(job))
-    counts = [line for line in client.get_job_logs(result["job"]).splitlines() if " trials ended " in line]
-    return result | {"progress": counts[-1] if counts else None}
+    details = client.search(job)
+    return describe_job(client, details) | {"progress": client.record(details).progress}
 
 
 def logs(job: str | None = None, *, address: str | None = None, follow: bool = False) -> Iterator[str]:
@@ -94,7 +94,7 @@ def stop(job: str, *, address: str | None = None) -> dict[str, Any]:
     client = _connect(address)
     client.stop_job(str(client.search(job).submission_id))
     wait_for_end(client, job)
-    return describe_job(client.search(job))
+    return describe_job(client, client.search(job))
 
 
 def pull(
@@ -108,7 +108,7 @@ def pull(
     from tunesemble.search.jobs.results import copy_results, receiving
 
     client = None if job and "://" in job else _connect(address)
-    folder = describe_job(client.search(job))["folder"] if client else str(job)
+    folder = describe_job(client, client.search(job))["folder"] if client else str(job)
     target = Path(out or Path("runs", Path(folder).name))
     with receiving(target) as draft:
         if client:

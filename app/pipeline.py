@@ -25,6 +25,7 @@ from tunesemble.reports.status import best_scores, study_status
 from tunesemble.reports.terminal import number, say
 from tunesemble.reports.tracking.tracker import Tracker
 from tunesemble.search.budget import is_late
+from tunesemble.search.job_record import update_job_record
 from tunesemble.search.retention import enforce_budget
 from tunesemble.search.space import Space
 from tunesemble.stages import export_and_score, freeze_ensemble
@@ -108,14 +109,15 @@ def _searched(plan: Plan) -> Iterator[StudyFolder]:
     from tunesemble.search.tune.launch import run_search
 
     space = plan.space
-    with plan.opened(space.encoders(), searching=True) as (folder, lease), Tracker(folder):
+    with plan.opened(space.encoders(), searching=True) as (folder, lease), Tracker(folder) as tracker:
         budget_end = plan.started + (plan.study.search.time or math.inf) - lease.spent_before
         with StatusLine() as line:
             progress = SearchProgress(folder, line, space.planned_trials(), budget_end)
 
             def watch() -> None:
                 lease.confirm()
-                progress.update()
+                update_job_record(progress=progress.update())
+                tracker.start()  # Only now, so that MLflow is imported while Ray is starting.
                 enforce_budget(folder, lambda: needed_checkpoints(folder))
 
             if has_work(folder, space, budget_end):

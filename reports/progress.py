@@ -56,7 +56,8 @@ class SearchProgress:
             left = min(left, (self.planned - done) * (now - self.started) / (done - self.done_at_start))
         return max(left, 0.0)
 
-    def update(self) -> None:
+    def update(self) -> str:
+        """Shows the progress, and returns it as one line."""
         trials = self.folder.trials()
         counts, best, left = count_trials(trials), leaders(self.folder, trials), self._time_left(trials)
         running = ", ".join(
@@ -70,3 +71,4 @@ class SearchProgress:
             *(f"{task} {number(entry['score'])} (trial {entry['trial']})" for task, entry in best.items()),
         ]
         self.line.show("\n".join(lines), (counts, best))
+        return " | ".join(lines)

@@ -7,9 +7,12 @@ import re
 import sqlite3
 import threading
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
+
+from filelock import FileLock
 
 from tunesemble.core.store import lease
 from tunesemble.core.store.folder import StudyFolder
@@ -79,24 +82,40 @@ def describe(error: Exception) -> str:
     return without_password(str(cause)).strip().partition("\n")[0][:200] or type(cause).__name__
 
 
+def prepare_shared_database(uri: str | None) -> None:
+    """Creates or migrates the user's SQLite file, if `uri` is one. MLflow fails if two do so at once."""
+    from sqlalchemy import make_url
+
+    if uri and uri.startswith("sqlite") and (path := make_url(uri).database):
+        with FileLock(f"{path}.lock"):
+            if not Path(path).exists():
+                _create_database(Path(path))
+            _open_and_disconnect(Path(path))
+
+
 def prepare_database(home: Path) -> None:
     """Creates the database if there is none. A damaged one is set aside, as it may hold the user's notes."""
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    def open_and_disconnect(path: Path) -> None:
-        SqlAlchemyStore(_sqlite_uri(path), artifact_root(home)).engine.dispose()
-
     database = home / DATABASE
     if database.exists():
         if _is_sound(database):
             return
-        database.replace(home / f"{DATABASE}.damaged")
-    # SQLite would play the old database's journal into the new one.
-    (home / f"{DATABASE}-journal").unlink(missing_ok=True)
+        database.replace(f"{database}.damaged")
+    _create_database(database)
+    _open_and_disconnect(database)  # This process may still be connected to a deleted predecessor.
+
+
+def _create_database(database: Path) -> None:
+    # SQLite would play an old database's journal into the new one.
+    Path(f"{database}-journal").unlink(missing_ok=True)
     # Creation takes seconds, and MLflow cannot finish one that was cut short.
-    with Storage(home).creating(DATABASE) as draft:
-        open_and_disconnect(draft)
-    open_and_disconnect(database)  # This process may still be connected to a deleted predecessor.
+    with Storage(database.parent).creating(database.name) as draft:
+        _open_and_disconnect(draft)
+
+
+def _open_and_disconnect(database: Path) -> None:
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    SqlAlchemyStore(_sqlite_uri(database), artifact_root(database.parent)).engine.dispose()
 
 
 def artifact_root(home: Path) -> str:
@@ -116,27 +135,37 @@ def _is_sound(database: Path) -> bool:
 
 
 class Tracker:
-    """Copies the study folder into MLflow from a thread, and once more on the way out. Needs the lease."""
+    """Copies the study folder into MLflow on the way out and, after `start`, all along. Needs the lease."""
 
     def __init__(self, folder: StudyFolder) -> None:
         self.folder = folder
-        self.ending, self.abandoned = threading.Event(), threading.Event()
+        self.imported, self.ending, self.abandoned = (threading.Event() for _ in range(3))
         self.thread = threading.Thread(target=self._work, daemon=True)
         self.record: Any = None
         self.runs_written = 0
         self.problem: str | None = None
 
-    def __enter__(self) -> "Tracker":
+    def __enter__(self) -> Self:
         self.searching = bool((held := lease.holder(self.folder.storage)) and held["timed"])
-        self.thread.start()
         return self
+
+    def start(self) -> None:
+        """Returns once the thread has imported its libraries. Does nothing the second time.
+
+        When two threads import modules that import each other, Python hands one of them a half-made module.
+        """
+        if self.thread.ident is None:
+            self.thread.start()
+            self.imported.wait()
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         self.ending.set()
         try:
             if kind is KeyboardInterrupt:  # The next run catches up.
-                self.thread.join(PATIENCE_IF_INTERRUPTED)
+                if self.thread.is_alive():
+                    self.thread.join(PATIENCE_IF_INTERRUPTED)
                 return
+            self.start()
             self._wait()
         finally:
             self.abandoned.set()
@@ -172,9 +201,14 @@ class Tracker:
 
     def _sync(self, active: bool) -> None:
         if self.record is None:
-            import_mlflow()
-            from tunesemble.reports.tracking.record import MlflowRecord
-
+            try:
+                import_mlflow()
+                # MLflow would import its database side, with SQLAlchemy and SciPy, only on first use.
+                import_module("mlflow.store.tracking.sqlalchemy_store")
+                from tunesemble.reports.tracking.record import MlflowRecord
+            finally:
+                self.imported.set()
+            prepare_shared_database(chosen_uri(self.folder))
             self.record = MlflowRecord(self.folder)
         for _ in self.record.sync(active):
             self.runs_written += 1

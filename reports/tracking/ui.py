@@ -23,6 +23,7 @@ from tunesemble.reports.tracking.tracker import (
     describe,
     import_mlflow,
     local_home,
+    prepare_shared_database,
     tracking_uri,
     without_password,
 )
@@ -45,6 +46,7 @@ def _runs_page(folder: StudyFolder) -> str:
     # A client would start to create the database, alongside the search that is doing so.
     if chosen_uri(folder) or (local_home(folder) / DATABASE).exists():
         try:
+            prepare_shared_database(chosen_uri(folder))
             experiment = find_experiment(mlflow.MlflowClient(tracking_uri(folder)), folder)
         except Exception as error:
             raise RunError(f"Cannot read from MLflow: {describe(error)}") from None

@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import ray
@@ -13,7 +12,7 @@ from ruamel.yaml import YAML
 
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.search.cluster.nodes import live_nodes
-from tunesemble.search.cluster.notes import NODE_STARTING
+from tunesemble.search.cluster.notes import NODE_STARTING, Note, Tell
 from tunesemble.search.cluster.placement import describe, shortfall
 
 # An autoscaler looks at the demand every five seconds.
@@ -46,12 +45,14 @@ def is_launching() -> bool:
     )
 
 
-def wait_for_node(cpus: int, gpus: float, tell: Callable[[str], None]) -> bool:
+def wait_for_node(cpus: int, gpus: float, tell: Tell) -> bool:
     """Returns once a live node is large enough, saying whether an autoscaler had to start it."""
     if not shortfall(live_nodes(), cpus, gpus):
         return False
     patience = _patience()
-    tell(f"No node has {describe(cpus, gpus)}. Waiting up to {patience:g} s for one to be started.")
+    tell(
+        Note(text=f"No node has {describe(cpus, gpus)}. Waiting up to {patience:g} s for one to be started.")
+    )
     demand = ray.util.placement_group([{"CPU": cpus, "GPU": gpus}])
     started = time.time()
     launched = False
@@ -78,13 +79,13 @@ def _patience() -> float:
         raise InputError(f"TUNESEMBLE_NODE_WAIT must be a number of seconds, not {given!r}.") from None
 
 
-def until_nodes_are_gone(cpus: int, gpus: float, tell: Callable[[str], None]) -> RunError:
+def until_nodes_are_gone(cpus: int, gpus: float, tell: Tell) -> RunError:
     """Blocks while a search has a node to run on, or may hope for one. Tune itself would wait for ever."""
     lost = None
     while True:
         lack = shortfall(live_nodes(), cpus, gpus)
         if lack and not lost:
-            tell(f"No node has {describe(cpus, gpus)} any more. Waiting for one to join.")
+            tell(Note(text=f"No node has {describe(cpus, gpus)} any more. Waiting for one to join."))
         lost = (lost or time.time()) if lack else None
         if lost and time.time() > lost + LONGEST_WAIT_SECONDS:
             return RunError(f"{lack} None has joined in time. Run again to resume.")

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from tunesemble.core.own_code import copy_code
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.autoscaler import launchable_workers, wait_for_node
 from tunesemble.search.cluster.nodes import check_nodes, live_nodes
-from tunesemble.search.cluster.notes import CHECKS_PASSED, JOB_CONFIG
+from tunesemble.search.cluster.notes import JOB_CONFIG, Note, Tell
 from tunesemble.search.cluster.placement import Placement, describe, place
 from tunesemble.search.cluster.shared_encoders import share_encoders
 from tunesemble.search.space import Space
@@ -69,7 +68,7 @@ def _encoder_names(folder: StudyFolder, space: Space) -> set[str]:
     return names
 
 
-def place_on_cluster(folder: StudyFolder, space: Space, tell: Callable[[str], None]) -> Placement:
+def place_on_cluster(folder: StudyFolder, space: Space, tell: Tell) -> Placement:
     wanted, launchable = folder.study.resources, launchable_workers()
     cpus, gpus = wanted.cpus_per_trial or 1, wanted.gpus_per_trial
     if gpus is None:
@@ -82,8 +81,11 @@ def place_on_cluster(folder: StudyFolder, space: Space, tell: Callable[[str], No
     nodes = [replace(node, gpu_memory=memory) for node, memory in zip(nodes, memories, strict=True)]
     placement = place(wanted, nodes, space.sample_specs, space.planned_trials())
     share = describe(placement.cpus, placement.gpus)
-    tell(f"{CHECKS_PASSED} A trial takes {share}; {placement.slots} fit now.")
+    text = (
+        f"The nodes see the study folder and the encoder. A trial takes {share}; {placement.slots} fit now."
+    )
+    tell(Note(text=text, accepts_job=True))
     free = ray.available_resources()
     if free.get("CPU", 0) < placement.cpus or free.get("GPU", 0) < placement.gpus:
-        tell("Other work is using the cluster. The first trial waits for room.")
+        tell(Note(text="Other work is using the cluster. The first trial waits for room."))
     return placement

@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +16,7 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.own_code import copy_code
+from tunesemble.search.job_record import JobRecord
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 # Marks a job as a search of ours, and says where its results are.
@@ -76,6 +77,12 @@ class JobClient(JobSubmissionClient):
         except requests.RequestException as error:
             raise self._lost(error) from None
 
+    def _get(self, endpoint: str, query: dict[str, Any], stream: bool = False) -> requests.Response:
+        answer = self._do_request("GET", endpoint, params=query, stream=stream)
+        if not answer.ok:
+            self._raise_error(answer)
+        return answer
+
     def _lost(self, error: Exception) -> RunError:
         return RunError(f"Lost contact with {self.address} ({type(error).__name__}). Jobs there go on.")
 
@@ -92,7 +99,7 @@ class JobClient(JobSubmissionClient):
     def start(
         self, job: str, arguments: Sequence[str], pieces: Sequence[Path] = (), folder: str | None = None
     ) -> None:
-        """Runs `job_entry` on the head. All but the pieces can be read by anyone who may list jobs."""
+        """Runs `entry` on the head. All but the pieces can be read by anyone who may list jobs."""
         with tempfile.TemporaryDirectory() as code:
             copy_code(Path(code))
             Path(code, "start.sh").write_text(START_SCRIPT, newline="\n")
@@ -125,26 +132,27 @@ class JobClient(JobSubmissionClient):
 
     def is_one_machine(self) -> bool:
         """Whether trials can run, and only where the head's disk is."""
-        answer = self._do_request("GET", "/api/v0/nodes", params={"limit": 10_000})
-        if not answer.ok:
-            self._raise_error(answer)
+        answer = self._get("/api/v0/nodes", {"limit": 10_000})
         nodes = [node for node in answer.json()["data"]["result"]["result"] if node["state"] == "ALIVE"]
         addresses = {node["node_ip"] for node in nodes}
         return len(addresses) == 1 and any(node["resources_total"].get("CPU") for node in nodes)
 
-    def download(self, job: str, name: str, target: Path, seconds: int) -> None:
-        """A file in the log folder of the job's node."""
-        query = {
-            "node_id": self.get_job_info(job).driver_node_id,
-            "filename": name,
-            "lines": -1,
-            "timeout": seconds,
-        }
-        with self._do_request("GET", "/api/v0/logs/file", params=query, stream=True) as answer:
-            if not answer.ok:
-                self._raise_error(answer)
+    def record(self, job: JobDetails) -> JobRecord:
+        """Empty until the job has written one."""
+        name, node = f"job-driver-{job.submission_id}.json", job.driver_node_id
+        if node is None:
+            return JobRecord()
+        # Listed first, since a request for a missing file gets the same answer as one to a broken node.
+        found = self._get("/api/v0/logs", {"node_id": node, "glob": name}).json()["data"]["result"]
+        if not any(found.values()):
+            return JobRecord()
+        return JobRecord.model_validate_json(b"".join(self.read_file(job, name)))
+
+    def read_file(self, job: JobDetails, name: str, seconds: int = 60) -> Iterator[bytes]:
+        """A file in the log folder of the job's node, in pieces."""
+        query = {"node_id": job.driver_node_id, "filename": name, "lines": -1, "timeout": seconds}
+        with self._get("/api/v0/logs/file", query, stream=True) as answer:
             try:
-                with target.open("wb") as file:
-                    file.writelines(answer.iter_content(2**20))
+                yield from answer.iter_content(2**20)
             except requests.RequestException as error:
                 raise self._lost(error) from None

@@ -12,11 +12,11 @@ import time
 from pathlib import Path
 
 from tunesemble.search.cluster.notes import JOB_CONFIG
+from tunesemble.search.job_record import RECORD_PATH, record_job_error, update_job_record
 
 PIECE = "tunesemble_piece_{}"
 STUDY = "study.json"
 ENCODER_INDEX = "encoders.json"
-OFFERED = "The results are ready as "
 OFFER_SECONDS = 6 * 3600
 
 
@@ -50,25 +50,26 @@ def run(pieces: str, *options: str) -> int:
         )
 
 
-def _own_log() -> str:
+def _own_log() -> Path:
     import psutil
 
-    return next(file.path for file in psutil.Process().open_files() if "job-driver-" in file.path)
+    return next(Path(file.path) for file in psutil.Process().open_files() if "job-driver-" in file.path)
 
 
 def offer(location: str, *options: str) -> int:
     """All that a dashboard serves from a node's disk is its log folder, so the archive waits there."""
-    from tunesemble.core.errors import InputError
+    from tunesemble.core.errors import InputError, RunError
     from tunesemble.search.jobs.results import archive_results
 
-    archive = Path(_own_log()).with_suffix(".tar")
+    archive = _own_log().with_suffix(".tar")
     try:
         archive_results(location, "--weights" in options, archive)
-        print(f"{OFFERED}{archive.name}", flush=True)
+        update_job_record(archive=archive.name)
         time.sleep(OFFER_SECONDS)  # The receiver stops this job once it has the archive.
-    except InputError as error:
+    except (InputError, RunError) as error:
+        record_job_error(error)
         print(f"Error: {error}")
-        return 2
+        return 2 if isinstance(error, InputError) else 1
     finally:
         archive.unlink(missing_ok=True)
     return 0
@@ -76,4 +77,5 @@ def offer(location: str, *options: str) -> int:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(130))
+    os.environ[RECORD_PATH] = str(_own_log().with_suffix(".json"))
     sys.exit((run if sys.argv[1] == "run" else offer)(*sys.argv[2:]))

@@ -1,10 +1,11 @@
 """The process that runs Ray Tune for `launch`. Its results reach its parent only through the study folder."""
 
-import json
 import os
 import shutil
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,10 @@ from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.autoscaler import until_nodes_are_gone
 from tunesemble.search.cluster.joining import join_cluster, place_on_cluster
 from tunesemble.search.cluster.nodes import gpu_memories, live_nodes
+from tunesemble.search.cluster.notes import Note
 from tunesemble.search.cluster.placement import Node, place
 from tunesemble.search.space import Space
-from tunesemble.search.tune.launch import NOTES, VERDICT, cluster_address, end_session
+from tunesemble.search.tune.launch import NOTES, RAY_STARTING, VERDICT, Verdict, cluster_address, end_session
 from tunesemble.search.tune.local_ray import private_home
 from tunesemble.search.tune.tuning import run_tune
 
@@ -32,9 +34,20 @@ def _has_apple_gpu() -> bool:
     return best_device().type == "mps"
 
 
+@contextmanager
+def _starting(scratch: Path) -> Iterator[None]:
+    """If this process ends inside the block, its parent tries again."""
+    (scratch / RAY_STARTING).touch()
+    try:
+        yield
+    except Exception as error:  # Ray raises the base class itself.
+        raise RunError(str(error).strip().partition("\n")[0] or repr(error)) from None
+    (scratch / RAY_STARTING).unlink()
+
+
 def _start_local_ray(scratch: Path) -> Node:
     apple = _has_apple_gpu()
-    with private_home(scratch / "home") as real_home:
+    with _starting(scratch), private_home(scratch / "home") as real_home:
         ray.init(
             address="local",
             num_gpus=1 if apple else None,
@@ -43,7 +56,7 @@ def _start_local_ray(scratch: Path) -> Node:
             runtime_env={"env_vars": {"HOME": real_home}},
             _temp_dir=str(scratch),
         )
-    [node] = live_nodes()
+        [node] = live_nodes()
     if apple or not node.gpus:
         return node
     # Ray also counts cards that this build of torch is unable to use.
@@ -69,14 +82,14 @@ def drive(location: str, budget_end: float, scratch: Path) -> None:
     run_tune(folder, space, placement, bool(address), budget_end, str(scratch))
 
 
-def _tell(scratch: Path, note: str) -> None:
+def _tell(scratch: Path, note: Note) -> None:
     with (scratch / NOTES).open("a") as notes:
-        print(note, file=notes)
+        notes.write(f"{note.model_dump_json()}\n")
 
 
 def _end(scratch: Path, error: Exception | None) -> None:
-    verdict = {"input" if isinstance(error, InputError) else "run": str(error)} if error else {}
-    (scratch / VERDICT).write_text(json.dumps(verdict))
+    verdict = Verdict(error=str(error) if error else None, is_bad_input=isinstance(error, InputError))
+    (scratch / VERDICT).write_text(verdict.model_dump_json())
     # Nothing of Ray's is worth the seconds that an orderly shutdown takes.
     end_session(os.getpid())
     os._exit(0)

@@ -4,7 +4,6 @@ Ray reads its settings at import, installs signal handlers and prints freely. In
 it can be held to loopback whatever the caller has imported, and it leaves the caller as it was.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -15,14 +14,20 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from pydantic import BaseModel
 
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.search.cluster.notes import Note
+from tunesemble.search.job_record import update_job_record
 from tunesemble.search.tune.local_ray import private_ray_environment
 
-# Files in which the driver says how it ended, and what the user should hear meanwhile.
+# Files in which the driver says how it ended, what the user should hear meanwhile, and that Ray is starting.
 VERDICT = "verdict.json"
-NOTES = "notes.txt"
+NOTES = "notes.jsonl"
+RAY_STARTING = "ray-starting"
+# Ray gives its own processes 15 to 30 s to come up, which no setting changes and a busy machine can exceed.
+START_ATTEMPTS = 5
 WATCH_SECONDS = 1.0
 # A socket's path may have about 100 bytes, and Ray adds 70 of its own.
 LONGEST_TEMP_PATH = 16
@@ -35,6 +40,15 @@ TUNE_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+
+
+class Verdict(BaseModel):
+    error: str | None = None
+    is_bad_input: bool = False
+
+
+class _RayDidNotStart(Exception):
+    pass
 
 
 def cluster_address() -> str | None:
@@ -60,6 +74,19 @@ def _is_live_member(process: psutil.Process, leader: int) -> bool:
 
 def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]) -> None:
     """Calls `watch` every second. However this ends, the trials and our own Ray have ended too."""
+    for attempt in range(1, START_ATTEMPTS + 1):
+        try:
+            return _run_driver(folder, budget_end, watch)
+        except _RayDidNotStart as cause:
+            if attempt == START_ATTEMPTS:
+                raise RunError(
+                    f"Ray did not start in {attempt} attempts. The machine may be too busy or short of "
+                    f"memory; run again when it is quieter, and nothing is lost. The last cause: {cause}"
+                ) from None
+            print("Ray did not start, as can happen on a busy machine. Trying again.", file=sys.stderr)
+
+
+def _run_driver(folder: StudyFolder, budget_end: float, watch: Callable[[], None]) -> None:
     parent = tempfile.gettempdir()
     scratch = Path(tempfile.mkdtemp(prefix="ts-", dir=parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp"))
     log, notes = scratch / "driver.log", (scratch / NOTES).open("w+")
@@ -82,20 +109,29 @@ def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]
             start_new_session=True,  # Ctrl-C reaches only us.
         )
     try:
-        while driver.poll() is None:
+        while driver.returncode is None:
             watch()
             with suppress(subprocess.TimeoutExpired):
                 driver.wait(WATCH_SECONDS)
-            sys.stderr.write(notes.read())
-        if not (scratch / VERDICT).exists():
-            tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
-            raise RunError(
-                f"Ray's driver ended with status {driver.returncode}. Run again to resume.\n{tail}"
-            )
-        for kind, message in json.loads((scratch / VERDICT).read_text()).items():
-            raise InputError(message) if kind == "input" else RunError(message)
+            for note in map(Note.model_validate_json, notes.readlines()):
+                print(note.text, file=sys.stderr, flush=True)
+                if note.accepts_job:
+                    update_job_record(accepted=True)
+        _raise_if_failed(scratch, log, driver.returncode)
     finally:
         end_session(driver.pid)
         driver.communicate()
         notes.close()
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _raise_if_failed(scratch: Path, log: Path, status: int) -> None:
+    has_verdict = (scratch / VERDICT).exists()
+    verdict = Verdict.model_validate_json((scratch / VERDICT).read_bytes()) if has_verdict else Verdict()
+    if (scratch / RAY_STARTING).exists():  # Ray raises, or ends the process from its C++ side.
+        raise _RayDidNotStart(verdict.error or f"its driver ended with status {status}.")
+    if not has_verdict:
+        tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
+        raise RunError(f"Ray's driver ended with status {status}. Run again to resume.\n{tail}")
+    if verdict.error:
+        raise (InputError if verdict.is_bad_input else RunError)(verdict.error)

@@ -22,6 +22,9 @@ def private_ray_environment() -> dict[str, str]:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_enable_metrics_collection": "0",
+        # On a busy machine Ray would give up on processes that are only slow.
+        "RAY_agent_register_timeout_ms": "600000",
+        "RAY_worker_register_timeout_seconds": "600",
         # Ray's processes get another home, from which Python would not find `pip install --user` packages.
         "PYTHONUSERBASE": site.getuserbase(),
     }

@@ -4,10 +4,12 @@ import json
 import re
 import shutil
 import signal
-import socket
+import subprocess
+import sys
 import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -24,6 +26,7 @@ from support.faults import (
     search_without_ray,
     wait_for,
 )
+from support.real_servers import free_ports
 from support.studies import write_study
 
 import tunesemble
@@ -140,7 +143,8 @@ def test_a_running_trial_is_followed_and_an_interrupted_one_waits(study, moved):
             runs[name].info.status for name in (f"study {folder.study.name}", "trial-0003") if name in runs
         ]
 
-    with Lease(folder.storage, timed=True), Tracker(folder):
+    with Lease(folder.storage, timed=True), Tracker(folder) as tracker:
+        tracker.start()
         checkpoint = next(run_trial(folder, dispatcher_of(folder).suggest("id")["number"], CPU))
         wait_for(lambda: checkpoint.name in read_record(folder)[2] and statuses() == ["RUNNING"] * 2)
     assert statuses() == ["SCHEDULED"] * 2
@@ -179,17 +183,63 @@ def test_a_trial_that_takes_a_deleted_ones_number_gets_a_run_of_its_own(study, m
     assert sorted(run.data.params["seed"] for run in twins) == ["2", "7"]
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+WATCHING_IMPORTS = """
+import json, sys, threading
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.lease import Lease
+from tunesemble.reports.tracking.tracker import Tracker
+
+def note(event, arguments):
+    if event == "import" and threading.current_thread() is tracker.thread:
+        late.append(arguments[0])
+
+folder, late = StudyFolder(sys.argv[1]), []
+with Lease(folder.storage), Tracker(folder) as tracker:
+    print(folder.study.name, flush=True)
+    sys.stdin.read()
+    tracker.start()
+    sys.addaudithook(note)
+print(json.dumps([name for name in late if name in sys.modules]))
+"""
+
+
+@pytest.fixture(scope="module")
+def two_at_once(study, tmp_path_factory):
+    """Two studies of one name, recorded by two processes in one new file. Each lists its thread's imports."""
+    root = tmp_path_factory.mktemp("shared")
+    uri = f"sqlite:///{root}/new/shared.db"
+    folders = [open_folder(study, root / name, search__trials=1, tracking__uri=uri) for name in "ab"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    runs = []
+    for folder in folders:
+        search_without_ray(folder)
+        runs.append(subprocess.Popen([sys.executable, "-c", WATCHING_IMPORTS, folder.storage.url()], **pipes))
+    assert all(run.stdout.readline() for run in runs)
+    with ThreadPoolExecutor() as pool:
+        return folders, list(pool.map(subprocess.Popen.communicate, runs))
+
+
+def test_two_studies_that_create_one_database_at_once_are_both_recorded(two_at_once):
+    folders, outputs = two_at_once
+    assert [errors for _, errors in outputs] == ["", ""]
+    for folder in folders:
+        assert_recorded_once(folder)
+    assert len({run.info.experiment_id for f in folders for run in read_record(f)[1].values()}) == 1
+
+
+def test_once_started_the_thread_imports_nothing_that_the_main_one_might(two_at_once):
+    late = {name for printed, _ in two_at_once[1] for name in json.loads(printed)}
+    assert late
+    assert {
+        name for name in late if not name.startswith(("mlflow.store.", "sqlalchemy.", "alembic."))
+    } == set()
 
 
 @pytest.fixture(scope="module")
 def ui(recorded, tmp_path_factory):
     """`tunesemble ui`, which is also the real `mlflow server` for the tests of other studies."""
     copy = shutil.copytree(recorded.storage.url(), tmp_path_factory.mktemp("ui") / "a b%")
-    with Running("ui", copy, "--port", free_port()) as running:
+    with Running("ui", copy, "--port", free_ports(1)[0]) as running:
         running.link = running.until(lambda: re.search(r"(http://127.0.0.1:\d+)/\S+\n", running.output))
         yield running
         running.send(signal.SIGINT)
@@ -252,6 +302,7 @@ def test_calls_that_fail_after_taking_effect_double_nothing(study, ui, tmp_path,
     with lossy_link(ui.link[1]) as (address, lost):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
         with Lease(folder.storage), Tracker(folder) as tracker:
+            tracker.start()
             wait_for(lambda: tracker.runs_written >= 2 and not tracker.problem)
     assert {"create", "log-batch", "outputs", "logged-models"} <= {kind.rpartition("/")[2] for kind in lost}
     assert_recorded_once(folder, ui.link[1])
@@ -270,6 +321,7 @@ def test_a_server_that_hangs_holds_nothing_up_and_the_record_catches_up(
         for process in server:
             process.suspend()
         with monkeypatch.context() as patch, Lease(folder.storage, timed=True), Tracker(folder) as tracker:
+            tracker.start()
             patch.setattr(tracking, "PATIENCE_SECONDS", 0.1)
             assert len(search_without_ray(folder)) == 3
     finally:
@@ -284,7 +336,7 @@ def test_a_server_that_hangs_holds_nothing_up_and_the_record_catches_up(
 
 
 def test_a_server_that_is_down_fails_no_export_and_its_password_is_not_shown(moved, monkeypatch, capsys):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_port()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}")
     assert tunesemble.export(moved.storage.url())["holdout_openings"] == 1
     with pytest.raises(RunError, match="Connection refused") as refused:
         tunesemble.ui(moved.storage.url())

@@ -42,6 +42,12 @@ def test_it_installs_the_versions_that_the_tests_run_on(config):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for role in ("head", "worker"):
         commands = " ".join(config[f"{role}_setup_commands"])
+        assert '--python "$(cat .python-version)"' in commands
         assert "--constraint constraints.txt" in commands and "ray-wheels" not in commands
         assert re.findall(r"ray==\S+", commands)[0] in (ROOT / "constraints.txt").read_text().split()
         assert set(re.findall(r"--extra (\S+)", commands)) <= set(extras)
+
+
+def test_the_manual_names_the_python_of_the_project():
+    named = re.findall(r"Python (3\.\d+)", (ROOT / "docs/clusters.md").read_text())
+    assert set(named) == {(ROOT / ".python-version").read_text().strip()}
