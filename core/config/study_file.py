@@ -80,14 +80,20 @@ def _read(path: Path) -> dict[str, Any]:
 def _parse_yaml(text: str | bytes, where: str) -> Any:
     """YAML 1.2, in which 1e-5 is a number and `no` is a word. A repeated key is an error."""
     try:
-        parsed = YAML(typ="safe", pure=True).load(text)
+        yaml = YAML(typ="safe", pure=True)
+        yaml.composer.warn_double_anchors = False  # YAML allows them.
+        parsed = yaml.load(text)
         # Through JSON, piece by piece: keys and dates become text, and aliases cannot blow up unnoticed.
         pieces, size = [], 0
         for piece in json.JSONEncoder(default=str).iterencode(parsed):
             pieces.append(piece)
             if (size := size + len(piece)) > 6 * MAX_BYTES:
                 raise ValueError("its aliases expand past the size limit")
-        return json.loads("".join(pieces))
+        content = json.loads("".join(pieces))
+        json.dumps(content, ensure_ascii=False).encode()  # Half of a surrogate pair could not be stored.
+        return content
+    except (LookupError, AssertionError):  # as ruamel raises for `!!bool x` or `%YAML 1.9`
+        raise InputError(f"{where}: not valid YAML: a !!tag or the %YAML line is wrong.") from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
@@ -142,7 +148,7 @@ def _task_sections(content: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 def _anchor_paths(content: dict[str, Any], base: Path) -> None:
     def anchored(path: Any) -> Any:
         is_path = isinstance(path, os.PathLike) or (isinstance(path, str) and "://" not in path)
-        return str(base / Path(path).expanduser()) if is_path else path
+        return str(base / os.path.expanduser(path)) if is_path else path  # noqa: PTH111 - Path raises for ~x.
 
     def encoder(name: Any) -> Any:
         """A name that is no folder is left for the hub."""

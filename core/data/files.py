@@ -20,6 +20,7 @@ from tunesemble.core.errors import InputError, nearest
 
 # What the decompressors and the Parquet reader raise on a damaged file.
 _DAMAGED = (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_NOTES = re.compile(r"(read_?me|licen[cs]e|copying|citation)(\.(txt|md|rst|cff))?", re.IGNORECASE)
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def open_bytes(source: str) -> Iterator[BinaryIO]:
             _download(source, path)
             compression = infer_compression(urlsplit(source).path)
         else:
-            path = _existing(Path(source).expanduser())
+            path = _existing(Path(os.path.expanduser(source)))  # noqa: PTH111 - Path raises for ~x.
             compression = infer_compression(source)
         try:
             if compression == "zip":
@@ -47,8 +48,11 @@ def open_bytes(source: str) -> Iterator[BinaryIO]:
 
 def _only_member(archive: zipfile.ZipFile, source: str) -> BinaryIO:
     names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX/|(^|/)\.", name)]
+    names = [name for name in names if not _NOTES.fullmatch(Path(name).name)] or names
     if len(names) != 1:
-        raise InputError(f"{source} holds {len(names)} files, not one: {names[:10]}. Unpack it first.")
+        raise InputError(
+            f"{source} holds {len(names)} files, not one: {names[:10]}. Unpack it, and name the one to read."
+        )
     try:
         return cast(BinaryIO, archive.open(names[0]))
     except RuntimeError as error:  # A password, or a method that Python lacks.

@@ -28,6 +28,20 @@ def path(tmp_path):
     return tmp_path / "mine.yaml"
 
 
+@pytest.mark.parametrize(
+    "text", ["name: !!bool x", "name: !!int ''", "%YAML 1.9\n---\nname: a", 'name: "\\ud800"']
+)
+def test_yaml_that_trips_the_parser_is_refused(path, text):
+    path.write_text(text)
+    with pytest.raises(InputError, match="not valid YAML"):
+        load_study(path)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(path):
+    study, _ = load_study(path, ["tasks.no.train=~no-such-user.csv"])
+    assert study.tasks["no"].train.endswith("/~no-such-user.csv")
+
+
 def test_values_mean_what_a_person_would_expect(path):
     study, _ = load_study(path)
     task = study.tasks["no"]

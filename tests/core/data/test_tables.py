@@ -19,6 +19,8 @@ from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.data.tables import MAX_FIELD_CHARS, Columns, read_chunks
 from tunesemble.core.errors import InputError
 
+pytestmark = pytest.mark.filterwarnings("ignore::tunesemble.core.data.tables.LeftOutWarning")
+
 HEADER = ["id", "text", "label"]
 ROWS = [["007", "NA", "good"], ["1e5", "café; très bon", "bad"]]
 CLEAN = "id,text,label\n007,NA,good\n1e5,café; très bon,bad\n"
@@ -51,6 +53,7 @@ SAVED_AS = {
     "trailing delimiters": CLEAN.replace("good\n", "good,,\n"),
     "joined files": CLEAN.replace("good\n", "good\n\ufeffid,text,label\n"),
     "index columns": "0\t\tid\ttext\tlabel\n1\t0.0\t007\tNA\tgood\n2\t1.0\t1e5\tcafé; très bon\tbad\n",
+    "json array": json.dumps([dict(zip(HEADER, row, strict=True)) for row in ROWS], indent=1),
     "jsonl": '{"id":"007","text":"NA","label":"good"}\n\n{"Label":"bad","id":1e5,"text":"café; très bon"}',
 }
 
@@ -89,9 +92,9 @@ def test_a_short_row_does_not_make_stray_quotes_swallow_rows(write):
     assert read(path)["text"].tolist() == ['"opens', 'no "label"', 'closes"', ""]
 
 
-def test_a_zip_must_hold_one_file(tmp_path):
+def test_a_zip_must_hold_one_table(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "data.zip", "w") as archive:
-        for name in ("__MACOSX/._train.csv", "data/", "data/.DS_Store"):
+        for name in ("__MACOSX/._train.csv", "data/", "data/.DS_Store", "README.txt", "data/LICENSE"):
             archive.writestr(name, "")
         archive.writestr("data/train.csv", CLEAN)
     assert read(path).to_numpy().tolist() == ROWS
@@ -189,8 +192,19 @@ def test_a_dataframe_may_keep_its_ids_in_the_index_and_is_left_alone():
         ('{"id":1,"text":"a","label":1}\n{"id":2,', "line 2: not a whole JSON object"),
         ('# note\n{"id":1,"text":"a","label":1}\n', "line 1: not a whole JSON object"),
         ('{"id":1,"text":"a","label":[1,2]}', "line 1: 'label' holds a list"),
-        ('[\n {"id":1}]', "one JSON array"),
-        (b"PK\x03\x04", "Save the sheet as CSV"),
+        ('[\n {"id":1},\n]', "line [23]: not valid JSON"),
+        ('[["a", "x"]]', "item 1: each item of the array must be an object"),
+        ('[{"id":1,"text":"a","label":1},{"text":["b"]}]', "item 2: 'text' holds a list"),
+        ('{\n "train": [\n  ["a", "x"]\n ],\n "n": 1\n}', r"nested under \['train'\]"),
+        ('{"train": [["a", "x"]], "dev": [["b", "y"]]}', r"nested under \['train', 'dev'\]"),
+        ("id;text;label\n1;'a; b';x\n", "line 2: .*single quotes"),
+        ("id,label,text,,\n1,x,a,,\n2,y,Hi, you,\n", "line 3: 'you' is in a column with no name"),
+        ("id,label,text,Unnamed: 3\n1,x,a,\n2,y,Hi, you\n", "line 3: 'you' is in a column with no name"),
+        ("__label__a one, two\n__label__b three, four\n", "fastText"),
+        ("NUM:date when\n" * 3, "starts with a label such as 'NUM:date'"),
+        ("some words\nother words\n", "separate files"),
+        ("1,some words,x\n2,other words,x\n", "seems to have no header"),
+        (b"PK\x03\x04", "cannot be read as a workbook"),
         (b"PAR1 cut short", "cannot be read"),
     ],
 )

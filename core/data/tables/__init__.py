@@ -1,0 +1,21 @@
+"""Read named columns of a delimited, JSON, Parquet or workbook file, or of a DataFrame, as strings.
+
+Every row is returned, or counted in a LeftOutWarning, or raises an InputError that names its line.
+"""
+
+from tunesemble.core.data.tables.columns import MAX_FIELD_CHARS, ROW_NUMBER, Columns, is_positional, locate
+from tunesemble.core.data.tables.reader import Source, read_chunks, read_header, source_name
+from tunesemble.core.data.tables.rows import LeftOutWarning
+
+__all__ = [
+    "MAX_FIELD_CHARS",
+    "ROW_NUMBER",
+    "Columns",
+    "LeftOutWarning",
+    "Source",
+    "is_positional",
+    "locate",
+    "read_chunks",
+    "read_header",
+    "source_name",
+]
