@@ -2,6 +2,7 @@
 
 `study` is a study file, or a mapping with the same keys in which DataFrames may stand for files.
 `set` changes it, as {"search.trials": 8} or ["search.trials=8"]. `out` is the study folder (runs/NAME).
+`encoding`, `header`, `quotes` and `sheet` say how to read a file, like the task keys of those names.
 """
 
 from __future__ import annotations
@@ -37,12 +38,20 @@ __all__ = [
 Location = str | os.PathLike[str]
 
 
-def init(data: Location, *, out: Location = "study.yaml", encoding: str = "utf-8") -> str:
+def init(
+    data: Location,
+    *,
+    out: Location = "study.yaml",
+    encoding: str = "utf-8",
+    header: bool | None = None,
+    quotes: bool | None = None,
+    sheet: str | None = None,
+) -> str:
     """Write a commented study file for a folder of tables, and return its path."""
     from tunesemble.core.config.sources import ReadOptions
     from tunesemble.starter import write_starter
 
-    return write_starter(data, out, ReadOptions(encoding))
+    return write_starter(data, out, ReadOptions(encoding, header, quotes, sheet))
 
 
 def check(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
@@ -153,13 +162,19 @@ def predict(
     out: Location | None = None,
     submission: str | None = None,
     encoding: str = "utf-8",
+    header: bool | None = None,
+    quotes: bool | None = None,
+    sheet: str | None = None,
 ) -> pd.DataFrame | None:
     """The predictions as a DataFrame; or with `out`, streamed to that file ("-" is standard output)."""
+    from tunesemble.core.config.sources import ReadOptions
     from tunesemble.predicting import predict_to_file
 
     if out is None and submission is None:
-        return load(export).predict(data, task, encoding)
-    predict_to_file(load(export), data, task, out or "-", submission, encoding)
+        return load(export).predict(data, task, encoding, header=header, quotes=quotes, sheet=sheet)
+    predict_to_file(
+        load(export), data, task, out or "-", submission, ReadOptions(encoding, header, quotes, sheet)
+    )
     return None
 
 
@@ -170,6 +185,11 @@ def evaluate(
     *,
     against: Location | None = None,
     encoding: str = "utf-8",
+    header: bool | None = None,
+    quotes: bool | None = None,
+    sheet: str | None = None,
 ) -> dict[str, Any]:
     """The score on labelled data, with a 95% interval; with `against`, the paired gain over that export."""
-    return load(export).evaluate(data, task, load(against) if against else None, encoding)
+    return load(export).evaluate(
+        data, task, load(against) if against else None, encoding, header=header, quotes=quotes, sheet=sheet
+    )

@@ -3,13 +3,29 @@
 import json
 import signal
 import sys
+import warnings
+from functools import cache
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
 from tunesemble import api, cli_jobs
-from tunesemble.cli_options import Encoding, Export, File, Folder, Holdout, Json, Out, Set, Study, Task
+from tunesemble.cli_options import (
+    Encoding,
+    Export,
+    File,
+    Folder,
+    Header,
+    Holdout,
+    Json,
+    Out,
+    Quotes,
+    Set,
+    Sheet,
+    Study,
+    Task,
+)
 from tunesemble.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -41,9 +57,12 @@ def init(
         str, typer.Option("--out", "-o", metavar="FILE", help="The study file to write.")
     ] = "study.yaml",
     encoding: Encoding = "utf-8",
+    header: Header = None,
+    quotes: Quotes = None,
+    sheet: Sheet = None,
 ) -> None:
     """Propose a study file for a folder of tables."""
-    print(api.init(data, out=out, encoding=encoding))
+    print(api.init(data, out=out, encoding=encoding, header=header, quotes=quotes, sheet=sheet))
 
 
 @app.command()
@@ -132,9 +151,22 @@ def predict(
         str | None, typer.Option(help="Write the CS224N format instead: sst, para or sts.")
     ] = None,
     encoding: Encoding = "utf-8",
+    header: Header = None,
+    quotes: Quotes = None,
+    sheet: Sheet = None,
 ) -> None:
     """Predict every row of a file, in input order."""
-    api.predict(export, file, task, out=out, submission=submission, encoding=encoding)
+    api.predict(
+        export,
+        file,
+        task,
+        out=out,
+        submission=submission,
+        encoding=encoding,
+        header=header,
+        quotes=quotes,
+        sheet=sheet,
+    )
 
 
 @app.command()
@@ -146,16 +178,33 @@ def evaluate(
         str | None, typer.Option(metavar="EXPORT", help="Compare with this export, row by row.")
     ] = None,
     encoding: Encoding = "utf-8",
+    header: Header = None,
+    quotes: Quotes = None,
+    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Score an export on a labelled file, with a 95% interval."""
-    _print(api.evaluate(export, file, task, against=against, encoding=encoding), as_json, "evaluation")
+    _print(
+        api.evaluate(
+            export, file, task, against=against, encoding=encoding, header=header, quotes=quotes, sheet=sheet
+        ),
+        as_json,
+        "evaluation",
+    )
 
 
 cli_jobs.register(app)
 
 
+@cache  # A command may read one file several times.
+def _warn_once(text: str) -> None:
+    from tunesemble.reports.terminal import say
+
+    say(f"Warning: {text}", stderr=True)
+
+
 def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
     # A scheduler's SIGTERM is handled like Ctrl-C, for which typer exits with 130.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

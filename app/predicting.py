@@ -4,11 +4,13 @@ import os
 import sys
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import TextIO
 
 import pandas as pd
 
+from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.ownership import is_ours
 from tunesemble.core.store.storage import Storage, canonical, same_file
@@ -31,7 +33,7 @@ def predict_to_file(
     task: str | None,
     out: str | os.PathLike[str],
     submission: str | None,
-    encoding: str,
+    reading: ReadOptions,
 ) -> None:
     """A file appears only once it is complete, so a failure leaves an older one as it was."""
     if isinstance(data, str) and "://" not in data:
@@ -40,7 +42,7 @@ def predict_to_file(
     def tables() -> Generator[pd.DataFrame, None, None]:
         rows = 0
         with StatusLine() as line:
-            for table in export.stream(data, task, encoding):
+            for table in export.stream(data, task, **asdict(reading)):
                 rows += len(table)
                 yield table
                 line.show(f"{rows:,} rows predicted")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.examples import read_labelled, stream_unlabelled
 from tunesemble.core.data.tables import Source
@@ -68,20 +69,40 @@ class Export:
             raise InputError(f"This export has no task {name!r}. {nearest(name, self.tasks)}")
         return self.tasks[name]
 
-    def predict(self, data: Data, task: str | None = None, encoding: str = "utf-8") -> pd.DataFrame:
+    def predict(
+        self,
+        data: Data,
+        task: str | None = None,
+        encoding: str = "utf-8",
+        *,
+        header: bool | None = None,
+        quotes: bool | None = None,
+        sheet: str | None = None,
+    ) -> pd.DataFrame:
         """`id`, `prediction` and a `probability_CLASS` for each class, in input order.
 
         A string names a file, so put a single text in a list.
         """
-        return pd.concat(self.stream(data, task, encoding))
+        return pd.concat(self.stream(data, task, encoding, header=header, quotes=quotes, sheet=sheet))
 
-    def stream(self, data: Data, task: str | None = None, encoding: str = "utf-8") -> Iterator[pd.DataFrame]:
+    def stream(
+        self,
+        data: Data,
+        task: str | None = None,
+        encoding: str = "utf-8",
+        *,
+        header: bool | None = None,
+        quotes: bool | None = None,
+        sheet: str | None = None,
+    ) -> Iterator[pd.DataFrame]:
         """`predict` in pieces, in bounded memory. There is always a piece, if only an empty one."""
         known = self.task(task)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else pd.RangeIndex(sys.maxsize)
         done = 0
         with _suggesting_a_list(data):
-            for examples in stream_unlabelled(_as_source(data, known), known, encoding):
+            for examples in stream_unlabelled(
+                _as_source(data, known), known, ReadOptions(encoding, header, quotes, sheet)
+            ):
                 yield self.predict_examples(known.name, examples).set_axis(index[done : done + len(examples)])
                 done += len(examples)
         if not done:
@@ -109,7 +130,15 @@ class Export:
         return replace(self.committee(task), combine=lambda made: ensemble.scorable(ensemble.combine(made)))
 
     def evaluate(
-        self, data: Source, task: str | None = None, against: "Export | None" = None, encoding: str = "utf-8"
+        self,
+        data: Source,
+        task: str | None = None,
+        against: "Export | None" = None,
+        encoding: str = "utf-8",
+        *,
+        header: bool | None = None,
+        quotes: bool | None = None,
+        sheet: str | None = None,
     ) -> dict[str, Any]:
         """The score with its 95% interval; with `against`, also that export's and the gain over it."""
         known = self.task(task)
@@ -117,7 +146,7 @@ class Export:
             raise InputError(
                 f"The two exports mean different things by {known.name!r}: their classes or texts differ."
             )
-        examples, skipped, unknown = read_labelled(data, known, encoding)
+        examples, skipped, unknown = read_labelled(data, known, ReadOptions(encoding, header, quotes, sheet))
         committees = [export.scorable_committee(known.name) for export in (self, against) if export]
         predictions, *rival = predict_together(committees, examples)
         result = {"metric": known.metric, **scored(known, predictions, examples).to_dict()}
