@@ -1,7 +1,4 @@
-"""Searches on a Ray cluster, through its Jobs API. Each verb imports only what it needs.
-
-`address` is the URL of Ray's dashboard. `job` is an id that `submit` returned; None is the latest.
-"""
+"""Searches on a Ray cluster, through its Jobs API. Each verb imports only what it needs."""
 
 from __future__ import annotations
 
@@ -35,9 +32,21 @@ def submit(
     holdout: bool = True,
     wait: bool = False,
 ) -> dict[str, Any]:
-    """Start `run` as a job and return its `status`, once the cluster has passed its checks.
+    """Start `run` as a job on a Ray cluster. It goes on without this machine.
 
-    `out` is a bucket or a path on the cluster. With `wait`, return only when the job has ended.
+    Args:
+        study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
+        address: The URL of Ray's dashboard. The default is `RAY_ADDRESS`, or else `http://127.0.0.1:8265`.
+        out: The study folder: a bucket's URL, or a path on the cluster.
+        set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+        holdout: Whether to score on the sealed holdout, which counts as an opening.
+        wait: Whether to return when the job ends, and not once the cluster has passed its checks.
+
+    Returns:
+        The job's id as `job`, its `state`, and its study `folder`.
+
+    Example:
+        >>> job = tunesemble.submit("study.yaml", out="s3://bucket/first")["job"]
     """
     from tunesemble.core.config.study_file import load_study
     from tunesemble.pipeline import Plan
@@ -62,7 +71,17 @@ def submit(
 
 
 def list(*, address: str | None = None) -> builtins.list[dict[str, Any]]:
-    """Every search submitted to the cluster, oldest first."""
+    """List every search submitted to the cluster, oldest first.
+
+    Args:
+        address: The URL of Ray's dashboard. The default is `RAY_ADDRESS`, or else `http://127.0.0.1:8265`.
+
+    Returns:
+        For each, its id as `job`, its `state`, and its study `folder`.
+
+    Example:
+        >>> [entry["job"] for entry in tunesemble.jobs.list()]
+    """
     from tunesemble.search.jobs.lifecycle import describe_job
 
     client = _connect(address)
@@ -70,7 +89,18 @@ def list(*, address: str | None = None) -> builtins.list[dict[str, Any]]:
 
 
 def status(job: str | None = None, *, address: str | None = None) -> dict[str, Any]:
-    """The job's state, its study folder, and as `progress` the latest count of trials."""
+    """Describe a job.
+
+    Args:
+        job: An id that `submit` returned. The default is the latest job.
+        address: The URL of Ray's dashboard. The default is `RAY_ADDRESS`, or else `http://127.0.0.1:8265`.
+
+    Returns:
+        Its id as `job`, its `state`, its study `folder`, and its latest `progress`.
+
+    Example:
+        >>> tunesemble.jobs.status()["state"]
+    """
     from tunesemble.search.jobs.lifecycle import describe_job
 
     client = _connect(address)
@@ -79,7 +109,20 @@ def status(job: str | None = None, *, address: str | None = None) -> dict[str, A
 
 
 def logs(job: str | None = None, *, address: str | None = None, follow: bool = False) -> Iterator[str]:
-    """The log's lines so far; with `follow`, until the job ends."""
+    """Read a job's log.
+
+    Args:
+        job: An id that `submit` returned. The default is the latest job.
+        address: The URL of Ray's dashboard. The default is `RAY_ADDRESS`, or else `http://127.0.0.1:8265`.
+        follow: Whether to wait for further lines until the job ends.
+
+    Returns:
+        An iterator over the lines.
+
+    Example:
+        >>> for line in tunesemble.jobs.logs(follow=True):
+        ...     print(line)
+    """
     from tunesemble.search.jobs.lifecycle import follow as follow_log
 
     client = _connect(address)
@@ -88,7 +131,18 @@ def logs(job: str | None = None, *, address: str | None = None, follow: bool = F
 
 
 def stop(job: str, *, address: str | None = None) -> dict[str, Any]:
-    """Stop the job and wait until it has. Submitting the study again resumes it."""
+    """Stop a job and wait until it has. Submitting the study again resumes it.
+
+    Args:
+        job: An id that `submit` returned.
+        address: The URL of Ray's dashboard. The default is `RAY_ADDRESS`, or else `http://127.0.0.1:8265`.
+
+    Returns:
+        The job's id as `job`, its `state`, and its study `folder`.
+
+    Example:
+        >>> tunesemble.jobs.stop(tunesemble.jobs.status()["job"])
+    """
     from tunesemble.search.jobs.lifecycle import describe_job, wait_for_end
 
     client = _connect(address)
@@ -100,9 +154,22 @@ def stop(job: str, *, address: str | None = None) -> dict[str, Any]:
 def pull(
     job: str | None = None, *, address: str | None = None, out: Location | None = None, weights: bool = False
 ) -> str:
-    """Copy the job's study folder here, and return the copy's path. `weights` adds every checkpoint's.
+    """Copy a job's study folder to this machine, finished or not.
 
-    A bucket's URL in place of `job` needs no cluster.
+    Results made here since the last pull stay, and the cluster's then go to `pulled/` beside them.
+
+    Args:
+        job: An id that `submit` returned, or a study folder's URL, which needs no cluster. The default is
+            the latest job.
+        address: The URL of Ray's dashboard. The default is `RAY_ADDRESS`, or else `http://127.0.0.1:8265`.
+        out: The local folder. The default is `runs/NAME`.
+        weights: Whether to fetch every checkpoint's weights, and not only the export's.
+
+    Returns:
+        The copy's path.
+
+    Example:
+        >>> model = tunesemble.load(tunesemble.jobs.pull("s3://bucket/first"))
     """
     from tunesemble.search.jobs.lifecycle import describe_job, fetch
     from tunesemble.search.jobs.results import copy_results, receiving

@@ -99,6 +99,8 @@ def prepare_database(home: Path) -> None:
     if database.exists():
         if _is_sound(database):
             return
+        if (home / f"{DATABASE}.damaged").exists():
+            Storage(home).set_aside(f"{DATABASE}.damaged")
         database.replace(f"{database}.damaged")
     _create_database(database)
     _open_and_disconnect(database)  # This process may still be connected to a deleted predecessor.
