@@ -14,13 +14,14 @@ from tunesemble.core.errors import RunError
 from tunesemble.core.models.pretrained import Pretrained, find_pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.folder_setup import refuse_unusable, set_up
+from tunesemble.core.store.folder_setup import data_rules, describe_rows, refuse_unusable, set_up
 from tunesemble.core.store.lease import Lease
 from tunesemble.core.store.records import Proposal, next_number
 from tunesemble.core.store.storage import Storage, file_name
 from tunesemble.core.store.token_store import store_tokens
 from tunesemble.ensembling.selection import check_settings, needed_checkpoints, refuse_empty
 from tunesemble.reports.progress import SearchProgress, StatusLine
+from tunesemble.reports.row_notes import row_notes
 from tunesemble.reports.status import best_scores, study_status
 from tunesemble.reports.terminal import number, say
 from tunesemble.reports.tracking.tracker import Tracker
@@ -38,9 +39,9 @@ class Plan:
         self.started = time.time()
         self.study, frames = load_study(source, changes)
         check_settings(self.study.ensemble)
-        self.dataset = prepare(self.study.tasks, self.study.split, frames)
-        self.tasks = self.dataset.definitions
         self.storage = Storage(out or f"runs/{file_name(self.study.name)}")
+        self.dataset = prepare(self.study.tasks, self.study.split, frames, data_rules(self.storage))
+        self.tasks = self.dataset.definitions
         refuse_unusable(self.storage, self.study, self.dataset)
 
     @cached_property
@@ -52,6 +53,9 @@ class Plan:
         with Lease(self.storage, timed=searching, started=self.started) as lease:
             space = self.space.dimensions if searching else None
             folder, changes = set_up(self.storage, self.study, self.dataset, space)
+            for name, data in self.dataset.tasks.items():
+                for note in row_notes(describe_rows(data)):
+                    say(f"{name}: {note}", stderr=True)
             for change in changes:
                 say(f"Changed since the last run: {change}", stderr=True)
             for encoder in encoders:

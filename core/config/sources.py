@@ -42,6 +42,14 @@ class TaskSource(Section):
     group: str | None = Field(
         None, description="A column whose rows stay together in every split, fold and resample."
     )
+    missing: tuple[str, ...] | None = Field(
+        None,
+        description='Labels that mean "no label", such as ["-", -1]. Their rows are skipped and counted. '
+        "With [], no class is taken for a blank.",
+    )
+    single_label: bool = Field(
+        False, description="Each label is one class, even if it looks like a list, such as `1,2`."
+    )
     metric: str = Field(
         "",
         validate_default=True,
@@ -77,6 +85,16 @@ class TaskSource(Section):
         if len(columns) not in (1, 2):
             raise ValueError(f"give one column, or two for a pair, not {len(columns)}")
         return columns
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _list_of_labels(cls, given: Any) -> Any:
+        if given is None:
+            return None
+        marks = given if isinstance(given, list | tuple) else [given]
+        if any(mark is None or isinstance(mark, bool) for mark in marks):
+            raise ValueError('put each label in quotes, as in ["null", "None"]')
+        return marks
 
     @field_validator("metric", mode="before")
     @classmethod

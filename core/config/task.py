@@ -5,6 +5,8 @@ from typing import Literal
 from tunesemble.core.config.schema import Section
 
 Kind = Literal["classification", "regression"]
+DataRules = Literal[1, 2]
+LATEST_DATA_RULES: DataRules = 2
 
 
 class Task(Section):
@@ -16,6 +18,11 @@ class Task(Section):
     label: str
     id: str | None = None
     group: str | None = None
+    # The labels that mean "no label", as class keys. None in a task of format 1, which did not record them.
+    missing: tuple[str, ...] | None = None
+    single_label: bool = False
+    # How rows are read and split. A task of format 1 has no such key, and keeps that release's rules.
+    data_rules: DataRules = 1
     # Classification: labels are indices into this.
     classes: tuple[str, ...] = ()
     # Regression: the range and moments of the labels.

@@ -9,9 +9,25 @@ from typing import Any
 import pandas as pd
 
 from tunesemble.core.config.sources import Split, TaskSource
-from tunesemble.core.config.task import Task
-from tunesemble.core.data.examples import drop_blank, read_rows, to_examples
-from tunesemble.core.data.labels import MAX_UNKNOWN_SHARE, class_indices, name_classes, unknown_class
+from tunesemble.core.config.task import LATEST_DATA_RULES, DataRules, Task
+from tunesemble.core.data import format_1
+from tunesemble.core.data.copies import NearCopies
+from tunesemble.core.data.examples import (
+    count_unknown,
+    drop_blank,
+    read_rows,
+    separate_templates,
+    to_examples,
+)
+from tunesemble.core.data.labels import (
+    class_indices,
+    class_key,
+    name_classes,
+    parse_labels,
+    refuse_other_labels,
+)
+from tunesemble.core.data.missing import missing_marks, refuse_new_sentinels
+from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
 from tunesemble.core.data.tables import Source, source_name
 from tunesemble.core.errors import InputError
@@ -20,7 +36,6 @@ from tunesemble.core.metrics import METRICS
 ROLES = ("train", "dev", "holdout")
 MAX_CLASSES = 5_000
 SAMPLE_ROWS = 2_000
-# In a dev or holdout file, a few rows of classes that train lacks are a long tail. More are a mistake.
 LINES_SHOWN = 10
 
 
@@ -52,31 +67,42 @@ class Dataset:
         return {name: data.task for name, data in self.tasks.items()}
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Files:
     """One task's files as the user gave them, by role."""
 
     task: Task  # as yet without classes or a range
     names: dict[str, str]
     rows: dict[str, pd.DataFrame]
-    skipped: dict[str, pd.Index]
+    skipped: dict[str, pd.Series]  # the labels as written, by line
 
 
 def prepare(
-    tasks: dict[str, TaskSource], split: Split, frames: Mapping[str, pd.DataFrame] | None = None
+    tasks: dict[str, TaskSource],
+    split: Split,
+    frames: Mapping[str, pd.DataFrame] | None = None,
+    rules: DataRules = LATEST_DATA_RULES,
 ) -> Dataset:
     """Read, split and check every task. `frames` holds DataFrames that stand for the sources so named."""
-    files = {name: _read(name, source, frames or {}) for name, source in tasks.items()}
+    files = {name: _read(name, source, frames or {}, rules) for name, source in tasks.items()}
+    if rules > 1:
+        separate_templates([rows for own in files.values() for rows in own.rows.values()])
     divisions = {
         name: TaskSplit(own.task.kind == "classification", {r: own.rows[r] for r in ROLES if r in own.rows})
         for name, own in files.items()
     }
-    divide(divisions, split)
-    return Dataset({name: _finish(files[name], divisions[name]) for name in tasks})
+    near = NearCopies.among([rows for division in divisions.values() for rows in division.rows.values()])
+    divide(divisions, split, near, rules)
+    # The tasks share an encoder, so it may remember a row from any of them.
+    like_train = near.of(pd.concat(division.rows["train"]["example"] for division in divisions.values()))
+    return Dataset({name: _finish(files[name], divisions[name], like_train) for name in tasks})
 
 
-def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame]) -> _Files:
-    task = Task(name=name, **given.model_dump(include=set(Task.model_fields)))
+def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rules: DataRules) -> _Files:
+    settings = given.model_dump(include=set(Task.model_fields))
+    if given.missing is not None:
+        settings["missing"] = sorted({class_key(mark, given.single_label) for mark in given.missing})
+    task = Task(name=name, data_rules=rules, **settings)
     files = _Files(task, {}, {}, {})
     for role in (*ROLES, "test"):
         if not (path := getattr(given, role)):
@@ -86,20 +112,39 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame]) -> _
         labelled = role != "test"
         require = (task.id, task.group) if labelled else (task.id,)
         try:
-            rows = read_rows(source, task, given.reading, labelled=labelled, require=require)
+            files.rows[role] = read_rows(source, task, given.reading, labelled=labelled, require=require)
             if labelled:
-                rows, files.skipped[role] = drop_blank(rows, files.names[role])
+                _read_labels(files, role, infer_missing=given.missing is None)
         except InputError as error:
-            raise InputError(f"tasks.{name}.{role}: {error}") from None
-        files.rows[role] = rows
+            error.args = (f"tasks.{name}.{role}: {error}",)
+            raise
     return files
 
 
-def _finish(files: _Files, division: TaskSplit) -> TaskData:
+def _read_labels(files: _Files, role: str, infer_missing: bool) -> None:
+    """The training file comes first, and settles how the others are read."""
+    task, rows, name = files.task, files.rows[role], files.names[role]
+    written = rows["written"]
+    if task.data_rules > 1 and role == "train":
+        if task.kind == "classification" and not task.single_label:
+            refuse_multilabel(written, name)
+        if infer_missing:
+            task = files.task = task.model_copy(update={"missing": missing_marks(written, task.kind, name)})
+    elif task.data_rules > 1 and infer_missing:
+        train = pd.concat([files.rows["train"]["written"], files.skipped["train"]])
+        refuse_new_sentinels(written, train, task.missing or (), task.kind, name)
+    missing = format_1.missing_marks(written.unique()) if task.missing is None else task.missing
+    rows["label"] = parse_labels(written, task, missing, name)
+    files.rows[role], lines = drop_blank(rows, name)
+    # A row that has a label was skipped for its blank text.
+    files.skipped[role] = written.where(rows["label"].isna(), "").loc[lines]
+
+
+def _finish(files: _Files, division: TaskSplit, like_train: pd.Index) -> TaskData:
     _require_rows("train", files, division)
     task = _describe_labels(files.task, division.rows["train"], files.names["train"])
     if task.classes:
-        _drop_unknown_classes(task, files, division)
+        _settle_unknown_classes(task, files, division)
     _require_rows("dev", files, division)
     if "holdout" in files.rows or len(division.rows["holdout"]):
         _require_rows("holdout", files, division)
@@ -116,7 +161,7 @@ def _finish(files: _Files, division: TaskSplit) -> TaskData:
         test=to_examples(files.rows["test"], task) if "test" in files.rows else None,
         skipped=sum(map(len, files.skipped.values())),
         fingerprint={role: _fingerprint(frame, task) for role, frame in examples.items()},
-        facts=_facts(task, files, division, examples),
+        facts=_facts(task, files, division, examples, like_train),
     )
 
 
@@ -166,19 +211,21 @@ def _describe_labels(task: Task, train: pd.DataFrame, name: str) -> Task:
         )
     if distinct > 2 and METRICS[task.metric].two_classes_only:
         raise InputError(f"{name}: {task.metric} needs two classes, but {task.label!r} has {distinct}.")
-    return task.model_copy(update={"classes": name_classes(train["written"])})
+    return task.model_copy(update={"classes": name_classes(train["written"], task.single_label)})
 
 
-def _drop_unknown_classes(task: Task, files: _Files, division: TaskSplit) -> None:
-    """Moving such rows to train instead would let the holdout's labels change what is learnt."""
+def _settle_unknown_classes(task: Task, files: _Files, division: TaskSplit) -> None:
+    """Dev drops such rows, which cannot tell models apart. The holdout keeps them, and they count as wrong.
+
+    Moving them to train instead would let the holdout's labels change what is learnt.
+    """
     for role in ("dev", "holdout"):
-        rows = division.rows[role]
-        unknown = class_indices(rows["label"], task.classes).isna()
-        if role in files.rows:
-            foreign = rows[unknown & ~rows["label"].isin(files.rows["train"]["label"].unique())]
-            if len(foreign) > MAX_UNKNOWN_SHARE * len(rows):
-                raise unknown_class(foreign["written"], task.classes, files.names[role])
-        division.drop(role, unknown, "the class has no training rows")
+        if role in files.rows and len(division.rows[role]):
+            in_file = name_classes(files.rows["train"]["written"], task.single_label)
+            refuse_other_labels(division.rows[role], in_file, task, files.names[role])
+        if role == "dev" or task.data_rules == 1:
+            unknown = class_indices(division.rows[role]["label"], task) == len(task.classes)
+            division.drop(role, unknown, "the class has no training rows")
 
 
 def _fingerprint(examples: pd.DataFrame, task: Task) -> str:
@@ -189,7 +236,7 @@ def _fingerprint(examples: pd.DataFrame, task: Task) -> str:
 
 
 def _facts(
-    task: Task, files: _Files, division: TaskSplit, examples: dict[str, pd.DataFrame]
+    task: Task, files: _Files, division: TaskSplit, examples: dict[str, pd.DataFrame], like_train: pd.Index
 ) -> dict[str, Any]:
     # The holdout's labels stay unseen, even in summary.
     labels = {role: examples[role]["label"] for role in ("train", "dev")}
@@ -202,6 +249,7 @@ def _facts(
     else:
         facts["range"] = {role: [float(v.min()), float(v.max())] for role, v in labels.items()}
     rows = division.rows
+    marks = pd.concat(files.skipped.values()).str.strip().value_counts().sort_index()
     return facts | {
         "duplicates": {role: int(rows[role]["example"].duplicated().sum()) for role in ROLES},
         "conflicts": {r: int((rows[r].groupby("example")["label"].nunique() > 1).sum()) for r in labels},
@@ -209,9 +257,12 @@ def _facts(
             f"{a}/{b}": int(files.rows[b]["example"].isin(files.rows[a]["example"]).sum())
             for a, b in combinations(files.rows, 2)
         },
+        "near_copies": {role: int(rows[role]["example"].isin(like_train).sum()) for role in ROLES[1:]},
+        "unknown_classes": count_unknown(examples["holdout"], task),
         "set_aside": {role: len(rows[role]) for role in ROLES if role not in files.rows},
         "dropped": division.dropped,
         "skipped_lines": {
-            r: lines[:LINES_SHOWN].tolist() for r, lines in files.skipped.items() if len(lines)
+            r: labels.index[:LINES_SHOWN].tolist() for r, labels in files.skipped.items() if len(labels)
         },
+        "skipped_marks": {mark: int(count) for mark, count in marks.items() if mark},
     }

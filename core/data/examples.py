@@ -5,15 +5,17 @@ An *examples frame* has these columns:
     key             str, unique in the frame: a hash of the row's text and group, and a duplicate's number
     id              str, as written, or else the row's number from 1
     text_a, text_b  str; text_b for pairs only
-    label           int64 index into Task.classes, or float64; absent when unlabelled
+    label           int64 index into Task.classes, or one past them for an unknown class; float64 for
+                    regression; absent when unlabelled
     group           str: what never crosses a split, fold or resample
 
-*Rows* are the form before the classes are known. They are indexed by line, their `label` is a class key or a
-float, and they also have the label as `written` and `example`, a hash that near-identical rows share.
+*Rows* are the form before the classes are known. They are indexed by line, and their `label` is a class key
+or a float. They also have the label as `written`, the texts' plain `words`, and two hashes: `example`, which
+copies share, and `cluster`, which near copies share too once they are joined.
 """
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from hashlib import blake2b
 
 import numpy as np
@@ -21,13 +23,9 @@ import pandas as pd
 
 from tunesemble.core.config.sources import DEFAULT_READING, ReadOptions, fold
 from tunesemble.core.config.task import Task
-from tunesemble.core.data.labels import (
-    MAX_UNKNOWN_SHARE,
-    class_indices,
-    class_key,
-    parse_labels,
-    unknown_class,
-)
+from tunesemble.core.data import format_1
+from tunesemble.core.data.copies import NearCopies, plain_words, without_spaces
+from tunesemble.core.data.labels import class_indices, class_key, parse_labels, refuse_other_labels
 from tunesemble.core.data.tables import ROW_NUMBER, Columns, Source, read_chunks, source_name
 from tunesemble.core.errors import InputError
 
@@ -35,19 +33,36 @@ __all__ = ["Source", "read_labelled", "stream_unlabelled"]
 
 CHUNK_ROWS = 20_000  # are predicted at a time
 TEXT_COLUMNS = ("text_a", "text_b")
+# Larger clusters of near copies are templates, or chains of texts whose ends have nothing in common.
+MOST_CLUSTERED_EXAMPLES = 30
+FEWEST_CLUSTERS, FEWEST_CLUSTERS_PER_CLASS = 30, 3
+# Where so many of a file's texts differ only in links or signs, those are what it is about.
+MOST_COPIES, MOST_COPIES_SHARE = 50, 0.25
 
 
 def read_labelled(
     source: Source, task: Task, reading: ReadOptions | str = DEFAULT_READING
 ) -> tuple[pd.DataFrame, int, int]:
-    """The examples in file order, and the counts left out: blank rows, and rows of unknown classes."""
+    """The examples in file order, and two counts: blank rows left out, and rows of unknown classes."""
     reading = ReadOptions(reading) if isinstance(reading, str) else reading
     rows = read_rows(source, task, reading, labelled=True)
-    rows, skipped = drop_blank(rows, source_name(source))
-    unknown = class_indices(rows["label"], task.classes).isna() & bool(task.classes)
-    if unknown.mean() > MAX_UNKNOWN_SHARE:
-        raise unknown_class(rows.loc[unknown, "written"], task.classes, source_name(source))
-    return to_examples(rows[~unknown], task), len(skipped), int(unknown.sum())
+    name = source_name(source)
+    missing: Collection[str] | None = task.missing
+    if missing is None:  # a task of format 1, whose classes show how its marks were read
+        missing = format_1.missing_marks(task.classes) - set(map(class_key, task.classes))
+    rows["label"] = parse_labels(rows["written"], task, missing, name)
+    rows, skipped = drop_blank(rows, name)
+    if task.classes:
+        refuse_other_labels(rows, task.classes, task, name)
+    if task.data_rules > 1:
+        separate_templates([rows])
+        join_near_copies([rows], NearCopies.among([rows]), [len(task.classes)])
+    examples = to_examples(rows, task)
+    return examples, len(skipped), count_unknown(examples, task)
+
+
+def count_unknown(examples: pd.DataFrame, task: Task) -> int:
+    return int((examples["label"] == len(task.classes)).sum()) if task.classes else 0
 
 
 def stream_unlabelled(
@@ -72,8 +87,11 @@ def read_rows(
         raise InputError(f"{name}: there are no rows below the header")
     table = pd.concat(chunks)
     rows = _ids_and_texts(table, task)
-    folded = zip(*(map(fold, rows[column].tolist()) for column in _text_columns(task)), strict=True)
-    rows["example"] = stable_hash("\t".join(sorted(texts)) for texts in folded)
+    words = [plain_words(rows[column]) for column in _text_columns(task)]
+    rows["words"] = words[0] + " " + words[1] if task.is_pair else words[0]
+    rows["example"] = rows["cluster"] = (
+        _example_hashes(map(without_spaces, words)) if task.data_rules > 1 else _spelling_hashes(rows)
+    )
     rows["group"] = ""
     if task.group in table:
         rows["group"] = table[task.group].map(
@@ -82,8 +100,47 @@ def read_rows(
     rows["given_id"] = table.get(task.id, "")
     if labelled:
         rows["written"] = table[task.label]
-        rows["label"] = parse_labels(table[task.label], task.kind, name)
     return rows
+
+
+def _example_hashes(columns: Iterable[list[str]]) -> np.ndarray:
+    return stable_hash("\t".join(sorted(texts)) for texts in zip(*columns, strict=True))
+
+
+def _spelling_hashes(rows: pd.DataFrame) -> np.ndarray:
+    """Equal for texts that differ only in case and spacing."""
+    return _example_hashes(list(map(fold, texts.tolist())) for _, texts in rows.filter(TEXT_COLUMNS).items())
+
+
+def separate_templates(frames: Collection[pd.DataFrame]) -> None:
+    """Undoes an example that has swallowed much of a file, such as "see LINK" in a task about links."""
+    templates = []
+    for rows in frames:
+        sizes = rows["example"].value_counts()
+        limit = max(MOST_COPIES, MOST_COPIES_SHARE * len(rows))
+        for example in sizes.index[sizes > limit]:
+            if len(np.unique(_spelling_hashes(rows[rows["example"] == example]))) > limit:
+                templates.append(example)
+    for rows in frames:
+        if (found := rows["example"].isin(templates)).any():
+            rows.loc[found, "example"] = rows.loc[found, "cluster"] = _spelling_hashes(rows[found])
+
+
+def join_near_copies(frames: Sequence[pd.DataFrame], near: NearCopies, classes: Sequence[int]) -> None:
+    """Gives near copies in these frames one `cluster`. `classes` counts each frame's classes."""
+    numbers = near.clusters(MOST_CLUSTERED_EXAMPLES)
+    numbers = numbers[numbers.index.isin(pd.concat(rows["example"] for rows in frames))]
+    joined = numbers[numbers.groupby(numbers).transform("size").between(2, MOST_CLUSTERED_EXAMPLES)]
+    for rows, count in zip(frames, classes, strict=True):
+        # Data with about one template to a class could not be split, or only with whole classes set aside.
+        own = joined[joined.index.isin(rows["example"])]
+        clusters = rows["example"].nunique() - len(own) + own.nunique()
+        if clusters < max(FEWEST_CLUSTERS, FEWEST_CLUSTERS_PER_CLASS * count):
+            joined = joined[~joined.isin(own)]
+    names = joined.index.to_series().groupby(joined.to_numpy()).transform("min")
+    for rows in frames:
+        found = rows["example"].isin(names.index)
+        rows.loc[found, "cluster"] = names.loc[rows.loc[found, "example"]].to_numpy()
 
 
 def drop_blank(rows: pd.DataFrame, name: str) -> tuple[pd.DataFrame, pd.Index]:
@@ -96,9 +153,9 @@ def drop_blank(rows: pd.DataFrame, name: str) -> tuple[pd.DataFrame, pd.Index]:
 
 
 def group_names(rows: pd.DataFrame) -> list[str]:
-    """A row without a group forms one with its duplicates."""
-    pairs = zip(rows["group"].tolist(), rows["example"].tolist(), strict=True)
-    return [group or f"{example:016x}" for group, example in pairs]
+    """A row without a group forms one with its copies and near copies."""
+    pairs = zip(rows["group"].tolist(), rows["cluster"].tolist(), strict=True)
+    return [group or f"{cluster:016x}" for group, cluster in pairs]
 
 
 def to_examples(rows: pd.DataFrame, task: Task) -> pd.DataFrame:
@@ -106,7 +163,7 @@ def to_examples(rows: pd.DataFrame, task: Task) -> pd.DataFrame:
     examples = rows[["id", *_text_columns(task)]]
     if "label" in rows:
         labels = rows["label"]
-        examples["label"] = class_indices(labels, task.classes).astype("int64") if task.classes else labels
+        examples["label"] = class_indices(labels, task) if task.classes else labels
     examples["group"] = pd.array(group_names(rows), dtype="str")
     content = zip(*(rows[column].tolist() for column in (*_text_columns(task), "group")), strict=True)
     rows["content"] = stable_hash(map("\0".join, content))

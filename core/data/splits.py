@@ -8,10 +8,15 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 
 from tunesemble.core.config.sources import Size, Split
-from tunesemble.core.data.examples import group_names, stable_hash
+from tunesemble.core.config.task import DataRules
+from tunesemble.core.data import format_1
+from tunesemble.core.data.copies import NearCopies
+from tunesemble.core.data.examples import group_names, join_near_copies, stable_hash
+from tunesemble.core.data.stratify import stratified_places
 from tunesemble.core.errors import InputError
 
 AUTO_SHARE = {"holdout": 0.10, "dev": 0.15}
@@ -37,16 +42,20 @@ class TaskSplit:
             self.dropped.append({"split": role, "rows": int(unwanted.sum()), "why": why})
 
 
-def divide(tasks: Mapping[str, TaskSplit], split: Split) -> None:
+def divide(tasks: Mapping[str, TaskSplit], split: Split, near: NearCopies, rules: DataRules) -> None:
     _number_groups(tasks.values(), split.seed)
     # The user's own files come first, so that setting rows aside never takes any from them.
     _drop_copies(tasks.values(), of="holdout", from_roles=("dev", "train"))
     _drop_copies(tasks.values(), of="dev", from_roles=("train",))
+    if rules > 1:
+        _group_near_copies(tasks.values(), near, split.seed)
     totals = {name: len(task.rows["train"]) for name, task in tasks.items()}
     for role, size in (("holdout", split.holdout), ("dev", split.dev)):
         lacking = {name: task for name, task in tasks.items() if role not in task.rows}
         wanted = {name: _row_count(size, role, totals[name], name) for name in lacking}
-        queues = _holdout_queues(lacking) if role == "holdout" else _dev_queues(lacking, tasks.values())
+        queues = (
+            _holdout_queues(lacking) if role == "holdout" else _dev_queues(lacking, tasks.values(), rules)
+        )
         chosen = _choose(queues, wanted)
         if size == "auto":
             # The cap reads labels only outside the uncapped choice, and then chooses within it.
@@ -71,7 +80,24 @@ def _number_groups(tasks: Collection[TaskSplit], seed: int) -> None:
         for rows in task.rows.values():
             inherited = known.reindex(rows["example"], fill_value="").set_axis(rows.index)
             rows["group"] = rows["group"].where(rows["group"] != "", inherited)
-            rows["group_hash"] = stable_hash(f"{seed}:{group}" for group in group_names(rows))
+            rows["group_hash"] = _group_hashes(rows, seed)
+
+
+def _group_hashes(rows: pd.DataFrame, seed: int) -> np.ndarray:
+    return stable_hash(f"{seed}:{group}" for group in group_names(rows))
+
+
+def _group_near_copies(tasks: Collection[TaskSplit], near: NearCopies, seed: int) -> None:
+    """Within each role of the user's files. Between them near copies stay, as the user divided them."""
+    for role in MIN_ROWS:
+        if not (given := [task for task in tasks if role in task.rows]):
+            continue
+        frames = [task.rows[role] for task in given]
+        classes = [task.rows[role]["label"].nunique() if task.has_classes else 0 for task in given]
+        join_near_copies(frames, near, classes)
+        for rows in frames:
+            moved = rows["cluster"] != rows["example"]
+            rows.loc[moved, "group_hash"] = _group_hashes(rows[moved], seed)
 
 
 def _drop_copies(tasks: Collection[TaskSplit], of: str, from_roles: tuple[str, ...]) -> None:
@@ -110,7 +136,9 @@ def _holdout_queues(tasks: Mapping[str, TaskSplit]) -> dict[str, pd.Series]:
     return {name: task.rows["train"].groupby("group_hash").size() for name, task in tasks.items()}
 
 
-def _dev_queues(tasks: Mapping[str, TaskSplit], every_task: Collection[TaskSplit]) -> dict[str, pd.Series]:
+def _dev_queues(
+    tasks: Mapping[str, TaskSplit], every_task: Collection[TaskSplit], rules: DataRules
+) -> dict[str, pd.Series]:
     """Unlike the holdout, dev may look at labels: classes are spread evenly, and each stays in train."""
     last_of_a_class = [
         group_hash
@@ -119,15 +147,16 @@ def _dev_queues(tasks: Mapping[str, TaskSplit], every_task: Collection[TaskSplit
         for group_hash in task.rows["train"].groupby("label")["group_hash"].max().tolist()
     ]
     queues = _holdout_queues(tasks)
-    for name, task in tasks.items():
-        queue = queues[name]
-        if task.has_classes:
-            groups = task.rows["train"].sort_values(["group_hash", "label"]).drop_duplicates("group_hash")
-            classes = groups.set_index("group_hash").groupby("label")["label"]
-            place = (classes.cumcount() + 0.5) / classes.transform("size")
-            queue = queue.loc[place.sort_values(kind="stable").index]
-        queues[name] = queue[~queue.index.isin(last_of_a_class)]
-    return queues
+    trains = {name: task.rows["train"] for name, task in tasks.items() if task.has_classes}
+    if rules == 1:
+        queues = format_1.dev_queues(queues, trains)
+    else:
+        places = stratified_places(trains, last_of_a_class)
+        for name, queue in queues.items():
+            # A group that only regression tasks have is placed by its hash.
+            place = places.reindex(queue.index).fillna(queue.index.to_series() / 2.0**64)
+            queues[name] = queue.iloc[place.to_numpy().argsort(kind="stable")]
+    return {name: queue[~queue.index.isin(last_of_a_class)] for name, queue in queues.items()}
 
 
 def _choose(queues: Mapping[str, pd.Series], wanted: Mapping[str, int]) -> list[int]:

@@ -1,6 +1,6 @@
 """For `init`: the tasks that a folder of tables offers, each proved by reading and splitting it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -9,10 +9,13 @@ from tunesemble.core.config.schema import parse
 from tunesemble.core.config.sources import ReadOptions, Split, TaskSource, fold
 from tunesemble.core.config.study import MAX_TASKS
 from tunesemble.core.data.dataset import TaskData, prepare
+from tunesemble.core.data.missing import likely_missing
+from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.tables import Columns, read_chunks, read_header
 from tunesemble.core.errors import InputError
 from tunesemble.core.starter.columns import FAMILIAR_NAMES, Guess, guess_columns
 from tunesemble.core.starter.files import Files, group_files
+from tunesemble.core.starter.groups import guess_group
 
 MOST_NAME_BYTES = 70
 
@@ -47,7 +50,10 @@ def propose_tasks(data: Path, reading: ReadOptions) -> tuple[dict[str, Proposed]
                 str(error),
                 *(f"{files[role]}: its training file is skipped" for role in files if role != "train"),
             ]
-    prepared = _those_that_work({name: each.source for name, each in candidates.items()}, skipped)
+    if not (prepared := _with_groups({name: each.source for name, each in candidates.items()})):
+        for name, each in candidates.items():
+            candidates[name] = replace(each, source=each.source.model_copy(update={"group": None}))
+        prepared = _those_that_work({name: each.source for name, each in candidates.items()}, skipped)
     if not prepared:
         raise InputError(
             "\n  ".join([f"{data} has no table of labelled texts to propose a task for.", *skipped[:20]])
@@ -62,21 +68,30 @@ def _candidate(files: Files, reading: ReadOptions, skipped: list[str]) -> Candid
         raise InputError(f"{train}: no header row with two or more columns, for the text and its label")
     if not (chunks := list(read_chunks(train, Columns(header), reading))):
         raise InputError(f"{train}: there are no rows below the header")
-    guess = guess_columns(pd.concat(chunks), train)
+    table = pd.concat(chunks)
+    guess = guess_columns(table, train)
     texts, label = [text.name for text in guess.texts], guess.label.name
     id_ = guess.id.name if guess.id else None
+    refuse_multilabel(table[label], train)  # here too, since lists such as 1,2 pass for a regression
+    group = guess_group(table, guess)
     first_rows = {}
     for role, path in files.items():
-        wanted = Columns(texts if role == "test" else [*texts, label], list(filter(None, [label, id_])))
+        wanted = Columns(
+            texts if role == "test" else [*texts, label], list(filter(None, [label, id_, group]))
+        )
         try:
             first_rows[role] = next(read_chunks(path, wanted, reading, chunk_rows=100))
         except (InputError, StopIteration) as error:
             skipped.append(str(error) or f"{path}: there are no rows below the header")
+    scored = [role for role in ("dev", "holdout") if role in first_rows]
+    labels = [pd.concat(read_chunks(files[role], Columns([label]), reading))[label] for role in scored]
     settings = {
         "kind": guess.kind,
         "text": texts,
         "label": label,
         "id": id_ if all(id_ in rows for rows in first_rows.values()) else None,
+        "group": group if all(group in first_rows[role] for role in scored) else None,
+        "missing": likely_missing(table[label], labels, guess.kind),
         **asdict(reading),
         **{role: str(files[role]) for role in first_rows},
     }
@@ -89,6 +104,18 @@ def _task_name(wish: str, taken: dict[str, Candidate]) -> str:
     stem = printable.encode()[:MOST_NAME_BYTES].decode(errors="ignore").strip() or "task"
     names = [stem, *(f"{stem}-{number}" for number in range(2, MAX_TASKS + 2))]
     return next(name for name in names if fold(name) not in set(map(fold, taken)))
+
+
+def _with_groups(sources: dict[str, TaskSource]) -> dict[str, TaskData]:
+    """Empty if there are no groups, or they cost rows, as when a dev file numbers its own from 1 again."""
+    if not any(source.group for source in sources.values()):
+        return {}
+    try:
+        prepared = prepare(sources, Split()).tasks
+    except InputError:
+        return {}
+    reasons = [drop["why"] for data in prepared.values() for drop in data.facts["dropped"]]
+    return {} if any("group" in why for why in reasons) else prepared
 
 
 def _those_that_work(sources: dict[str, TaskSource], skipped: list[str]) -> dict[str, TaskData]:

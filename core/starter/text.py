@@ -66,6 +66,14 @@ def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
     yield f"text: [{', '.join(map(quoted, source.text))}]"
     others = [column.name for column in guess.other_labels]
     yield f"label: {quoted(source.label)}" + (f"  # or perhaps {_some(others)}" if others else "")
+    if source.missing is not None:
+        marks = f"missing: [{', '.join(map(quoted, source.missing))}]"
+        if source.missing:
+            yield f"{marks}  # taken to mean no label, so their rows are skipped; remove any real label"
+        else:
+            yield f"{marks}  # every label is taken for a class; list any that means no label"
+    if source.group:
+        yield f"group: {quoted(source.group)}  # rows that share this are related, so they stay on one side"
     if is_uneven(proposed.data):
         yield "metric: macro_f1  # the classes are uneven, and accuracy would overlook the rare ones"
     if source.id:

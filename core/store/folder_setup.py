@@ -8,6 +8,7 @@ from typing import Any
 from tunesemble.core.config.dimensions import Choices, Dimension
 from tunesemble.core.config.study import Study
 from tunesemble.core.config.study_file import FILE_KEYS
+from tunesemble.core.config.task import LATEST_DATA_RULES, DataRules
 from tunesemble.core.data.dataset import Dataset, TaskData
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.folder import FORMAT, MANIFEST, StudyFolder
@@ -16,6 +17,13 @@ from tunesemble.core.store.storage import Storage, canonical, file_name
 
 # What an interrupted creation may have left, always beside a lease.
 EARLY_ENTRIES = {"leases", "data", "sealed"}
+
+
+def data_rules(storage: Storage) -> DataRules:
+    """A study keeps the rules that it was started with, or its trials could not be compared."""
+    if not storage.exists(MANIFEST):
+        return LATEST_DATA_RULES
+    return next(iter(StudyFolder(storage.url()).tasks.values())).data_rules
 
 
 def refuse_unusable(storage: Storage, study: Study, dataset: Dataset) -> None:
@@ -79,7 +87,6 @@ def set_up(
     is_new = not storage.exists(MANIFEST)
     if is_new:
         manifest: dict[str, Any] = {
-            "format": FORMAT,
             "id": uuid.uuid4().hex,
             "tasks": [data.task.model_dump(mode="json") for data in dataset.tasks.values()],
             "fingerprint": {name: data.fingerprint for name, data in dataset.tasks.items()},
@@ -89,7 +96,8 @@ def set_up(
     for place, task in enumerate(manifest["tasks"]):
         data = dataset.tasks[task["name"]]
         has_new_ids = task["id"] != data.task.id  # No trial depends on ids.
-        task["id"] = data.task.id
+        # These may change where the fingerprints do not.
+        task |= data.task.model_dump(mode="json", include={"id", "missing", "single_label"})
         for file, rows in (
             (f"data/{place}-train.parquet", data.train),
             (f"data/{place}-dev.parquet", data.dev),
@@ -110,7 +118,7 @@ def set_up(
         manifest["space"] = {
             key: d.values if isinstance(d, Choices) else d.model_dump() for key, d in space.items()
         }
-    storage.write_json(MANIFEST, manifest | {"study": settings, "data": facts})
+    storage.write_json(MANIFEST, manifest | {"format": FORMAT, "study": settings, "data": facts})
     return StudyFolder(storage.url()), changes
 
 

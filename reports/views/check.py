@@ -5,12 +5,8 @@ from typing import Any
 
 from rich.filesize import decimal as size
 
-from tunesemble.reports.terminal import (
-    dropped_rows,
-    duration,
-    say,
-    show_table,
-)
+from tunesemble.reports.row_notes import row_notes
+from tunesemble.reports.terminal import duration, say, show_table
 
 MOST_CLASSES_SHOWN = 12
 
@@ -64,7 +60,4 @@ def _data_notes(task: dict[str, Any]) -> Iterable[str]:
     ):
         if found := [f"{count} in {where}" for where, count in task[key].items() if count]:
             yield f"{title}: {', '.join(found)}"
-    for dropped in task["dropped"]:
-        yield dropped_rows(dropped)
-    for split, lines in task["skipped_lines"].items():
-        yield f"skipped for want of a label or text, in the {split} file: line {', '.join(map(str, lines))}"
+    yield from row_notes(task)

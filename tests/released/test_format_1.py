@@ -9,6 +9,7 @@ import pytest
 from support.studies import snapshot
 
 import tunesemble
+from tunesemble.core.errors import InputError
 from tunesemble.core.models.pretrained import ENCODER_PATHS, find_pretrained
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.reports.tracking.tracker import import_mlflow
@@ -48,6 +49,24 @@ def test_the_export_reads_labels_as_it_did_in_training(old):
     model = tunesemble.load(old / "study")
     assert model.evaluate(old / "topic.csv", "topic")["rows"] == 125  # `-` is a class.
     assert model.evaluate(old / "match.csv", "match")["rows"] == 90  # `None` is no label.
+
+
+def test_the_study_keeps_its_split_and_labels_but_refuses_other_data(old):
+    def check(out="study", **changes):
+        return tunesemble.check(old / "study.yaml", out=old / out, set=changes)["tasks"]
+
+    released = json.loads((old / "study/study.json").read_text())["data"]
+    for name, facts in check().items():
+        assert released[name].items() <= facts.items()
+    assert check()["topic"]["near_copies"]["holdout"] > 0
+    with pytest.raises(InputError, match="`missing: "):
+        check("new")
+    with pytest.raises(InputError, match="data of task 'topic' has changed"):
+        check(**{"tasks.topic.missing": ["-"]})
+    with (old / "topic.csv").open("a") as file:
+        file.write("bread w1 w2,food\n")
+    with pytest.raises(InputError, match="data of task 'topic' has changed"):
+        check()
 
 
 def test_the_study_reports_and_exports_without_opening_the_holdout_again(old):

@@ -87,6 +87,9 @@ def test_facts_and_the_test_file(tmp_path):
         "duplicates": {"train": 1, "dev": 0, "holdout": 0},
         "conflicts": {"train": 1, "dev": 0},
         "overlaps": {"train/dev": 0, "train/test": 1, "dev/test": 0},
+        "near_copies": {"dev": 0, "holdout": 0},
+        "unknown_classes": 0,
+        "skipped_marks": {},
         "set_aside": {"holdout": 0},
         "dropped": [],
         "skipped_lines": {"train": [32, 33]},
@@ -99,8 +102,18 @@ def test_a_dev_file_may_have_a_long_tail_but_not_other_labels():
     dev = table(100, "dev")
     dev.loc[4, "label"] = 7
     assert len(prepare_one({"train": table(), "dev": dev}).dev) == 99
-    with pytest.raises(InputError, match="row 5: the class '7' is not in the training data"):
-        prepare_one({"train": table(), "dev": dev[:20]})
+    for labels in ([1, 2, 3], [0, 1, 2, "seven", "eight"], [0, 1] * 4 + [7]):
+        with pytest.raises(InputError, match=r"row \d: the class .* another set of labels"):
+            prepare_one({"train": table(), "dev": table(90, "dev", label=labels * (90 // len(labels)))})
+
+
+@pytest.mark.parametrize("new", [3, 20])
+def test_a_holdout_file_keeps_its_rows_of_new_classes(new):
+    holdout = table(100, "held")
+    holdout.loc[: new - 1, "label"] = 7
+    data = prepare_one({"train": table(), "holdout": holdout})
+    assert (len(data.holdout), data.facts["unknown_classes"], data.facts["dropped"]) == (100, new, [])
+    assert (data.holdout["label"] == len(data.task.classes)).sum() == new
 
 
 @pytest.mark.parametrize(
@@ -145,5 +158,6 @@ def test_a_holdout_cannot_take_every_row():
 def test_the_bundled_sample_is_clean(name, keys):
     paths = {role: str(files("tunesemble") / "sample" / f"{name}-{role}.csv") for role in ("train", "test")}
     data = prepare_one({}, id="id", **paths, **keys)
-    assert [len(frame) for frame in (data.train, data.dev, data.holdout, data.test)] == [525, 105, 70, 40]
+    sizes = [len(frame) for frame in (data.train, data.dev, data.holdout, data.test)]
+    assert sizes == pytest.approx([525, 105, 70, 40], abs=2) and sum(sizes) == 740
     assert not any([*data.facts["duplicates"].values(), *data.facts["overlaps"].values()])

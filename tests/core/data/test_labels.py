@@ -4,6 +4,7 @@ import random
 import pandas as pd
 import pytest
 
+from tunesemble.core.config.task import Task
 from tunesemble.core.data.labels import class_key, name_classes, parse_labels
 from tunesemble.core.errors import InputError
 
@@ -13,7 +14,8 @@ def column(cells):
 
 
 def parse(cells, kind):
-    return [None if pd.isna(label) else label for label in parse_labels(column(cells), kind, "data.csv")]
+    task = Task(name="t", kind=kind, metric="", text=("text",), label="label")
+    return [None if pd.isna(label) else label for label in parse_labels(column(cells), task, (), "data.csv")]
 
 
 @pytest.mark.parametrize(
@@ -35,9 +37,7 @@ def test_a_class_that_may_be_a_thousand_times_another_is_refused():
         parse(["1", "10", "1,000"], "classification")
 
 
-def test_na_is_a_blank_among_numbers_and_a_class_among_words():
-    assert parse(["1", "NA", "", "0.0"], "classification") == ["1", None, None, "0"]
-    assert parse(["EU", "NA", " ", "None"], "classification") == ["eu", "na", None, "none"]
+def test_a_mark_is_never_a_score():
     assert parse(["2.5", "NaN", "", "#N/A"], "regression") == [2.5, None, None, None]
 
 

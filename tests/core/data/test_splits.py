@@ -167,12 +167,26 @@ def test_dev_gets_its_share_of_a_small_class_and_train_keeps_every_class(seed):
     assert data.facts["dropped"] == []
 
 
-def test_holdout_rows_of_a_class_that_train_lacks_are_dropped_and_reported():
+def test_holdout_rows_of_a_class_that_train_lacks_stay_and_are_counted():
     frame = table(range(200))
     frame.loc[frame["text"] == split_one(frame).holdout["text_a"][0], "label"] = 7
     data = split_one(frame)
-    assert (data.task.classes, sizes(data)) == (("0", "1"), [150, 30, 19])
-    assert data.facts["dropped"] == [{"split": "holdout", "rows": 1, "why": "the class has no training rows"}]
+    assert (data.task.classes, sizes(data)) == (("0", "1"), [150, 30, 20])
+    assert (data.facts["unknown_classes"], data.facts["dropped"]) == (1, [])
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_tasks_that_share_a_file_each_get_their_share_of_a_rare_class(seed):
+    rng = random.Random(seed)
+    frame = table(range(600))
+    for task in range(12):
+        positives = set(rng.sample(range(600), 12 + 4 * task))
+        frame[f"y{task}"] = [int(row in positives) for row in range(600)]
+    tasks = {f"y{task}": source(label=f"y{task}") for task in range(12)}
+    for data in prepare(tasks, Split(seed=seed), {"train": frame}).tasks.values():
+        train, dev = (data.facts["balance"][role]["1"] for role in ("train", "dev"))
+        assert dev == pytest.approx((train + dev) / 6, abs=2) and dev > 0
+        assert sizes(data) == [450, 90, 60]
 
 
 def test_too_few_groups_is_an_error():

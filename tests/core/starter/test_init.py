@@ -174,6 +174,54 @@ def test_columns_that_are_neither_text_nor_label(data):
     assert '# or perhaps "Channel"' in (data.parent / "study.yaml").read_text()
 
 
+@pytest.mark.parametrize(
+    ("labels", "missing"),
+    [
+        (["good", "bad"] * 5 + ["-"], ("-",)),
+        ([0, 1, 2] * 5 + [-1], ("-1",)),
+        (["None", 1, 2, 3], ()),
+        ([-1, 0, 1], None),
+    ],
+)
+def test_it_settles_a_mark_that_may_mean_no_label(data, labels, missing):
+    save(data / "a.csv", {"text": texts(), "label": cycle(*labels)})
+    assert only_task(data).missing == missing
+
+
+@pytest.mark.parametrize("labels", [["1,2", "3,0"], ["a", "b", "a|b"]])
+def test_it_proposes_no_task_for_lists_of_classes(data, labels):
+    save(data / "a.csv", {"text": texts(), "label": cycle(*labels)})
+    with pytest.raises(InputError, match="multi-label"):
+        proposed(data)
+
+
+def twins(seed=0):
+    stems = texts(" ".join(f"w{n}" for n in range(300)), rows=ROWS // 2, seed=seed)
+    edited = [f"{stem} {ending}" for stem in stems for ending in ("so very fine", "not any good")]
+    return pd.DataFrame({"text": edited, "label": cycle("good", "bad")})
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "group"),
+    [
+        ("Herkunft", [row // 2 for row in range(ROWS)], "Herkunft"),
+        ("author", cycle(*range(29)), "author"),
+        ("store", cycle(*range(29)), None),
+        ("user_age", cycle(*range(29)), None),
+    ],
+)
+def test_a_group_is_known_by_its_texts_or_its_name(data, name, values, group):
+    save(data / "a.csv", twins().assign(**{name: values}))
+    assert only_task(data).group == group
+
+
+@pytest.mark.parametrize(("first", "group"), [(1000, "batch"), (50, None)])
+def test_a_group_must_not_cost_training_rows(data, first, group):
+    save(data / "train.csv", twins().assign(batch=[row // 2 for row in range(ROWS)]))
+    save(data / "dev.csv", twins(1).assign(batch=[first + row // 2 for row in range(ROWS)]))
+    assert only_task(data).group == group
+
+
 def test_many_uneven_classes_in_a_sorted_file(data):
     labels = [f"class {n}" for n in range(60) for _ in range(2 + 400 // (n + 1))]
     save(data / "a.csv", {"what": labels, "words": texts(rows=len(labels))})

@@ -1,0 +1,29 @@
+"""What became of a task's rows, in sentences for every command that reads them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tunesemble.reports.terminal import dropped_rows
+
+
+def row_notes(facts: dict[str, Any]) -> Iterator[str]:
+    """`facts` are those of `describe_rows`."""
+    if facts["skipped"]:
+        marks = ", ".join(f"{count} marked {mark!r}" for mark, count in facts["skipped_marks"].items())
+        places = "; ".join(
+            f"in the {split} file: line {', '.join(map(str, lines))}"
+            for split, lines in facts["skipped_lines"].items()
+        )
+        shown = sum(map(len, facts["skipped_lines"].values()))
+        yield (
+            f"{facts['skipped']} rows were skipped for want of a label or text"
+            + (f" ({marks}; see the task's `missing`)" if marks else "")
+            + f", {places}{', ...' if shown < facts['skipped'] else ''}"
+        )
+    yield from map(dropped_rows, facts["dropped"])
+    if facts["unknown_classes"]:
+        yield f"{facts['unknown_classes']} holdout rows have a class that train lacks, and count as wrong"
+    if near := [
+        f"{n} of {facts['rows'][split]} in {split}" for split, n in facts["near_copies"].items() if n
+    ]:
+        yield f"near copies of a training row: {', '.join(near)}"
