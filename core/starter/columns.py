@@ -117,9 +117,6 @@ def guess_columns(table: pd.DataFrame, where: str) -> Guess:
     if not texts or not labels:
         raise InputError(f"{where}: no column looks like {'labels' if texts else 'text'}, among {names}")
     label = labels[0]
-    is_value = label.name in label.counts or re.fullmatch(_NUMBER, label.name)
-    if is_value and count_words(texts[0].name) > 1:
-        raise InputError(f"{where}: the first row looks like data. Add a header row that names the columns.")
     ids = [
         c
         for c in usable

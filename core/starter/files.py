@@ -11,8 +11,9 @@ from tunesemble.core.store.folder import MANIFEST
 
 MOST_TABLES = 1_000
 COMPRESSED = {".gz", ".bz2", ".xz", ".zip"}
-# Workbooks are among them so that the reader can say how to save one.
-TABLES = {"", *".csv .tsv .tab .txt .dat .data .jsonl .ndjson .json .parquet .pq .xlsx .xls .ods".split()}  # noqa: SIM905
+# Some are among them only so that the reader can say why it cannot read one.
+WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
+TABLES = {"", *".csv .tsv .tab .txt .dat .data .label .jsonl .ndjson .json .parquet .pq".split(), *WORKBOOKS}  # noqa: SIM905
 ROLE_WORDS = {
     "train": "train training trainset entrenamiento entraînement apprentissage treino",
     "dev": "dev devset development val valid validation eval validación validação validierung",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.study_file import FILE_KEYS
+from tunesemble.core.data.tables import is_positional
 from tunesemble.core.starter.hints import is_foreign, is_uneven, long_tokens, suited_epochs
 from tunesemble.core.starter.tasks import Proposed
 
@@ -85,6 +86,8 @@ def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
             yield f"{role}: {quoted(_relative(Path(path), home))}{hint if is_scorable else ''}"
     if source.encoding != "utf-8":
         yield f"encoding: {quoted(source.encoding)}"
+    if source.header is None and is_positional(source.text):
+        yield "header: false  # the columns are named by position"
     for key in ("header", "quotes"):
         if (value := getattr(source, key)) is not None:
             yield f"{key}: {str(value).lower()}"

@@ -130,6 +130,12 @@ def test_roles_come_from_names(data, name, layout):
     assert {name: files(task, data) for name, task in proposed(data).tasks.items()} == {name: layout}
 
 
+def test_a_file_without_a_header(data):
+    save(data / "a.csv", reviews(), header=False)
+    task = only_task(data)
+    assert (task.text, task.label, task.header) == (("column_1",), "column_2", False)
+
+
 def test_a_single_file(data):
     save(data / "mail.csv", reviews())
     save(data / "other.csv", reviews(1))
@@ -305,7 +311,6 @@ def test_what_is_skipped_is_explained(data, capsys):
     save(data / "good-dev.csv", reviews(2).drop(columns="label"))
     save(data / "stray-test.csv", reviews(3))
     save(data / "tiny.csv", reviews(4).head(8))
-    save(data / "bare.csv", reviews(5), header=False)
     save(data / "numbers.csv", {"a": range(ROWS), "b": cycle(1, 2)})
     save(data / "plain.csv", {"id": range(ROWS), "text": texts()})
     save(data / "runs" / "old" / "predictions.csv", reviews(6))
@@ -321,10 +326,9 @@ def test_what_is_skipped_is_explained(data, capsys):
         "good-dev.csv": "no column 'label'",
         "stray-test.csv": "no training file",
         "tiny.csv": "too few rows",
-        "bare.csv": "Add a header row",
         "numbers.csv": "no column looks like text",
         "plain.csv": "no column looks like labels",
-        "book.xlsx": "Save the sheet as CSV",
+        "book.xlsx": "cannot be read as a workbook",
         "empty.csv": "the file is empty",
     }.items():
         assert any(line.startswith("Skipped") and file in line and reason in line for line in lines), file
