@@ -7,21 +7,27 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python --constraint constra
 EDITABLE := --editable '.[dev]' --config-settings-package tunesemble:editable_mode=strict
 # The editable install links each file, so it is redone when a folder gains or loses one.
 PACKAGE_FOLDERS := $(shell find app core ensembling reports search -type d -not -name __pycache__)
+# A file's tests stay on one worker with its servers, and files start in the order that conftest.py gives.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 STUDY := examples/cs224n.yaml
+HEAVY_MODULES := matplotlib.figure, mlflow.pyfunc, mlflow.store.tracking.sqlalchemy_store, optuna, \
+	pandas, pyarrow.parquet, ray.dashboard.agent, ray.dashboard.head, ray.tune, scipy.stats, sympy, torch, typer
 MINILM := sentence-transformers/all-MiniLM-L6-v2
+# Without cached bytecode, each of a search's processes would spend most of its start compiling libraries.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-quick bench lint format constraints
 
-install: $(VENV)/linked
+install: $(VENV)/linked $(VENV)/compiled
 
 demo: install
 	$(BIN)/tunesemble demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(PYTEST)
 
 test-quick: install
-	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 # Needs the course's files in examples/data, and about 35 minutes of a quiet machine.
 bench: install build/peer/bin/python
@@ -62,4 +68,9 @@ $(VENV)/pyvenv.cfg: .python-version | $(UV)
 
 $(VENV)/linked: $(VENV)/pyvenv.cfg pyproject.toml constraints.txt $(PACKAGE_FOLDERS) | $(UV)
 	$(INSTALL) $(EDITABLE) --reinstall-package tunesemble
+	touch $@
+
+# Importing what the commands need caches its bytecode, in far less time than compiling every library takes.
+$(VENV)/compiled: $(VENV)/pyvenv.cfg constraints.txt | $(VENV)/linked
+	MLFLOW_DISABLE_TELEMETRY=true $(BIN)/python -c 'import $(HEAVY_MODULES)'
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -6,10 +7,28 @@ import pytest
 from filelock import FileLock
 from support.studies import make_encoder, write_study
 
-import tunesemble
-
 # The models here are too small to gain from threads, which on a busy machine only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A test is slow if it uses one of these fixtures, or if its own code has one of these names.
+SLOW_FIXTURES = {"finished", "recorded", "two_at_once", "bucket", "cluster", "browser"}
+SLOW_NAMES = {"command", "subprocess", "Running", "Tracker"}
+# These start first, so that no worker is left with a long file at the end.
+LONGEST_FILES = ["test_cluster", "test_faults", "test_docs", "test_export", "test_mlflow", "test_examples"]
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES & {*item.fixturenames} or SLOW_NAMES & {*item.function.__code__.co_names}:
+            item.add_marker(pytest.mark.slow)
+    places = {name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+def pytest_collection_finish():
+    # Spares each garbage collection a walk through everything that has been imported.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -76,14 +95,9 @@ def finished_study(made_once, encoder):
 @pytest.fixture(scope="session")
 def finished(made_once, finished_study):
     """The folder of one run, for tests that only read it. Its trials are trained here, without Ray."""
+    from support.faults import run_without_ray
 
-    def run(out):
-        from support.faults import open_folder, search_without_ray
-
-        search_without_ray(open_folder(finished_study, out, searching=True))
-        tunesemble.run(finished_study, out=out)
-
-    return made_once("finished/out", run)
+    return made_once("finished/out", lambda out: run_without_ray(finished_study, out))
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ def test_a_job_survives_its_sender_a_stop_and_a_dying_node(cluster, remotely, en
     study = write_study(
         laptop,
         shutil.copytree(encoder, laptop / "encoder"),
-        recipe={"epochs": 8},
+        recipe={"epochs": 4},
         space={"learning_rate": [1e-3, 3e-3]},
         search={"trials": 2, "checkpoints": 8, "prune": False},
         resources={"gpus_per_trial": 1},
@@ -214,6 +214,7 @@ def test_trials_share_a_gpu_with_the_data_and_the_folder_in_a_bucket(cluster, re
         f"tasks.topic.train=s3://{BUCKET}/data/topic.csv",
         "resources.gpus_per_trial=0.5",
         "search.trials=2",
+        "recipe.epochs=2",
     ]
     sent = remotely("submit", study, "--out", out, *(f"--set={change}" for change in changes))
     job = sent.stdout.strip()
@@ -233,7 +234,10 @@ def test_the_sender_hears_that_no_node_is_large_enough(cluster, remotely, study,
         "submit", study, "--out", tmp_path / "out", "--set=resources.cpus_per_trial=3", status=2
     )
     assert "a trial needs 3 CPUs and 1 GPU" in refused.stderr and "2 CPUs and 1 GPU" in refused.stderr
+    assert refused.stderr.count("a trial needs") == refused.stderr.count("Error: ") == 1
     assert not StudyFolder(tmp_path / "out").trials()
+    error = json.loads(remotely("jobs", "status", "--json").stdout)["error"]
+    assert refused.stderr.endswith(f" failed. {error}\n")
 
 
 def test_a_node_that_cannot_see_the_folder_is_named_before_any_trial(cluster, s3, study):

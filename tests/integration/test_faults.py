@@ -59,7 +59,8 @@ class Ordeal:
 
 def test_a_study_ends_the_same_after_every_fault(tmp_path, encoder):
     recipes = [{}, {"learning_rate": 1e30}]
-    study = write_study(tmp_path, encoder, search={"trials": 12, "checkpoints": 3, "recipes": recipes})
+    search = {"trials": 12, "checkpoints": 3, "recipes": recipes}
+    study = write_study(tmp_path, encoder, rows=120, recipe={"epochs": 2}, search=search)
     ordeal = Ordeal(study, out := tmp_path / "out")
 
     with ordeal.start() as run:  # SIGTERM while Ray is starting.

@@ -1,4 +1,4 @@
-"""The whole flow on real Ray and MLflow: results, resuming, and the rules that keep scores honest."""
+"""The whole flow: results, resuming, and the rules that keep scores honest."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ import pandas as pd
 import psutil
 import pytest
 from sklearn.metrics import accuracy_score
+from support.faults import run_without_ray
 from support.studies import COMMAND, command, snapshot, write_study
 
 import tunesemble
@@ -150,12 +151,12 @@ def test_changed_rows_are_refused_but_moved_and_shuffled_ones_are_not(finished_s
         tunesemble.run(tmp_path / "study.yaml", out=finished)
 
 
-def test_row_order_and_the_holdouts_labels_change_no_choice(tmp_path, encoder, monkeypatch):
+@pytest.mark.slow
+def test_row_order_and_the_holdouts_labels_change_no_choice(tmp_path, encoder):
     """One trial at a time, so that the second search must repeat the first to the last bit."""
-    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
     settings = {"search": {"trials": 7, "seed": 3}, "recipe": {"epochs": 2}}
     first, second = tmp_path / "first", tmp_path / "second"
-    tunesemble.run(write_study(first, encoder, **settings), out=first / "out")
+    run_without_ray(write_study(first, encoder, **settings), first / "out")
 
     study = write_study(second, encoder, **settings)
     for place, task in enumerate(("topic", "match", "score")):
@@ -166,7 +167,7 @@ def test_row_order_and_the_holdouts_labels_change_no_choice(tmp_path, encoder, m
         table.loc[sealed, "label"] = table.loc[sealed, "label"].to_numpy()[::-1]
         table.sample(frac=1, random_state=0).to_csv(second / f"{task}.csv", index=False)
         pd.read_csv(second / f"{task}-test.csv")[::-1].to_csv(second / f"{task}-test.csv", index=False)
-    tunesemble.run(study, out=second / "out")
+    run_without_ray(study, second / "out")
 
     def choices(folder):
         trials = StudyFolder(folder / "out").trials()

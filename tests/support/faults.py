@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import torch
 
+import tunesemble
 from support.studies import COMMAND
 from tunesemble.core.training.trial import run_trial
 from tunesemble.pipeline import Plan
@@ -64,6 +65,12 @@ def search_without_ray(folder, budget_end=math.inf, watch=lambda: None):
     return folder.trials()
 
 
+def run_without_ray(study, out):
+    """`run`, which finds its trials done. test_faults.py shows that Ray trains the same ones."""
+    search_without_ray(open_folder(study, out, searching=True))
+    return tunesemble.run(study, out=out)
+
+
 def essence(trial):
     """All that a fault must leave as it would have been."""
     weights = [(c.step, c.weights_sha256, c.scores, c.train_losses) for c in trial.checkpoints]
@@ -74,7 +81,7 @@ def wait_for(condition, seconds=300):
     give_up = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < give_up, "the condition was never met"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return result
 
 
