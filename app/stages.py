@@ -9,19 +9,18 @@ from tunesemble.core.config.study_file import Changes
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.lease import Lease
-from tunesemble.ensembling.selection import SELECTION, check_settings, choose
+from tunesemble.core.store.openings import secure_count
+from tunesemble.core.store.records import kept_checkpoints
+from tunesemble.ensembling.export.baselines import find_baselines
+from tunesemble.ensembling.export.distillation import DISTILLATION
+from tunesemble.ensembling.records import Selection
+from tunesemble.ensembling.selection import check_settings, freeze_ensemble, read_selection
 from tunesemble.reports.progress import StatusLine
-from tunesemble.reports.summary import SUMMARY, summarise
+from tunesemble.reports.summary import SUMMARY, read_summary, summarise
 from tunesemble.reports.terminal import say
 from tunesemble.reports.tracking.tracker import Tracker
 
 Location = str | os.PathLike[str]
-
-
-def freeze_ensemble(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
-    selection = choose(folder, settings)
-    folder.storage.write_json(SELECTION, selection)
-    return selection
 
 
 def ensemble_only(location: Location, changes: dict[str, Any]) -> dict[str, Any]:
@@ -29,34 +28,29 @@ def ensemble_only(location: Location, changes: dict[str, Any]) -> dict[str, Any]
     settings = parse(Ensembling, folder.study.ensemble.model_dump() | changes)
     check_settings(settings)
     with Lease(folder.storage):
-        return freeze_ensemble(folder, settings)
+        return freeze_ensemble(folder, settings).to_dict()
 
 
-def export_and_score(folder: StudyFolder, selection: dict[str, Any], holdout: bool) -> dict[str, Any]:
-    from tunesemble.ensembling.export.scoring import (
-        known_scores,
-        open_holdout,
-        predict_tests,
-        search_baselines,
-    )
+def export_and_score(folder: StudyFolder, selection: Selection, holdout: bool) -> dict[str, Any]:
+    from tunesemble.ensembling.export.scoring import holdout_scores, predict_tests
     from tunesemble.ensembling.export.writing import export_selection
     from tunesemble.reports.html.page import write_report
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
+    secure_count(folder.storage)
     say("Exporting the ensemble and checking it against dev.", stderr=True)
     export = export_selection(folder, selection, add_mlflow_model)
     # From here on an older summary would describe another model.
     folder.storage.remove(SUMMARY)
     predict_tests(folder, export)
-    if holdout:
-        scores = open_holdout(folder, export, search_baselines(folder, selection))
-    else:
-        scores = known_scores(folder, selection["digest"]) or {}
-    summary = summarise(folder, selection, scores)
-    folder.storage.write_json(SUMMARY, summary)
+    baselines = find_baselines(folder, selection)
+    summary = summarise(
+        folder, selection, baselines, holdout_scores(folder, export, baselines, may_open=holdout)
+    )
+    folder.storage.write_json(SUMMARY, summary.to_dict())
     write_report(folder)
     say(f"The export, predictions, summary and report.html are in {folder.storage.url()}", stderr=True)
-    return summary
+    return summary.to_dict()
 
 
 def export_only(location: Location, holdout: bool) -> dict[str, Any]:
@@ -65,29 +59,40 @@ def export_only(location: Location, holdout: bool) -> dict[str, Any]:
         return export_and_score(folder, _current_selection(folder), holdout)
 
 
-def _current_selection(folder: StudyFolder) -> dict[str, Any]:
-    if not folder.storage.exists(SELECTION):
+def _current_selection(folder: StudyFolder) -> Selection:
+    selection = read_selection(folder)
+    if selection is None:
         return freeze_ensemble(folder, folder.study.ensemble)
-    selection = folder.storage.read_json(SELECTION)
-    if selection["checkpoints"] == len(folder.checkpoints()):
+    kept = {checkpoint.name for checkpoint in kept_checkpoints(folder.trials())}
+    if selection.is_current(folder.checkpoints()) and kept.issuperset(selection.members):
         return selection
     say("The checkpoints have changed since the ensemble was chosen, so it is chosen again.", stderr=True)
-    return freeze_ensemble(folder, parse(Ensembling, selection["settings"]))
+    return freeze_ensemble(folder, selection.settings)
 
 
 def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[str, Any]:
-    from tunesemble.ensembling.export.distill import DISTILLED, distill, student_spec
+    from tunesemble.ensembling.export.distill import distill, student_spec
     from tunesemble.ensembling.export.serving import Export
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
     folder = StudyFolder(location)
-    if not folder.storage.exists(SUMMARY):
-        raise InputError(f"{location} has no export to learn from. Run `export` first.")
     with Lease(folder.storage), StatusLine() as line:
+        if (summary := read_summary(folder)) is None:
+            raise InputError(f"{location} has no export to learn from. Run `export` first.")
         teacher = Export(folder.storage.url("export"))
-        spec = student_spec(folder, teacher, changes)
+        if teacher.manifest["digest"] != summary.digest:
+            raise InputError(
+                f"The export in {location} is not the one that {SUMMARY} describes. Run `export` first."
+            )
+        secure_count(folder.storage)
         result = distill(
-            folder, teacher, spec, holdout, add_mlflow_model, lambda done: line.show(f"distilled {done:.0%}")
-        )
-        folder.storage.write_json(f"{DISTILLED}.json", result)
+            folder,
+            teacher,
+            {name: task.dev for name, task in summary.tasks.items()},
+            student_spec(folder, teacher, changes),
+            holdout,
+            add_mlflow_model,
+            lambda done: line.show(f"distilled {done:.0%}"),
+        ).to_dict()
+        folder.storage.write_json(DISTILLATION, result)
         return result

@@ -1,8 +1,10 @@
 """The metrics, on plain arrays.
 
-Predictions are probabilities [rows, classes] or scores [rows]; labels are class indices or floats. Each
-metric is written once, as a function of row weights, so that a fold, a resample and the whole set share one
-definition and the sorting or thresholding is done once for all of them.
+Predictions are probabilities [rows, classes] or scores [rows]; labels are class indices or floats. The
+index after the last class stands for any class that the model lacks, so such a row is always a mistake.
+
+Each metric is written once, as a function of row weights, so that a fold, a resample and the whole set share
+one definition and the sorting or thresholding is done once for all of them.
 """
 
 from collections.abc import Callable
@@ -11,6 +13,8 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from tunesemble.core import measurable
 
 Scorer = Callable[[np.ndarray], float]  # row weights [rows] -> the score
 
@@ -28,6 +32,8 @@ class Metric:
     sign: int = 1  # +1 if higher is better, else -1
     two_classes_only: bool = False
     uses_decisions: bool = False  # only the predicted class matters, so a threshold can change the score
+    averages_classes: bool = False  # every class counts alike, so one without rows leaves a part unknown
+    needs: measurable.Need = measurable.nothing
 
     def scorer(self, predictions: ArrayLike, labels: ArrayLike) -> Scorer:
         label_type = np.intp if self.kind == "classification" else np.float64
@@ -46,7 +52,8 @@ def _accuracy(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
 
 
 def _log_loss(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
-    of_truth = probabilities[np.arange(len(labels)), labels]
+    known = labels < probabilities.shape[1]
+    of_truth = probabilities[np.arange(len(labels)), labels * known] * known
     return _mean_of(-np.log(of_truth.clip(SMALLEST_PROBABILITY, 1)))
 
 
@@ -58,7 +65,7 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
 def macro_f1_of_counts(hits: np.ndarray, predicted: np.ndarray, support: np.ndarray) -> np.ndarray:
     """As in scikit-learn, a class that is neither present nor predicted is left out of the mean."""
     seen = predicted + support
-    return _ratio(2 * hits, seen).sum(-1) / (seen > 0).sum(-1)
+    return _ratio(2 * hits, seen).sum(-1) / np.maximum((seen > 0).sum(-1), 1)
 
 
 def matthews_of_counts(hits: np.ndarray, predicted: np.ndarray, support: np.ndarray) -> np.ndarray:
@@ -68,15 +75,19 @@ def matthews_of_counts(hits: np.ndarray, predicted: np.ndarray, support: np.ndar
     return _ratio(covariance, np.sqrt(np.maximum(variances, 0)))
 
 
-def _from_counts(formula: Callable[..., np.ndarray]) -> Callable[[np.ndarray, np.ndarray], Scorer]:
+def _from_counts(
+    formula: Callable[..., np.ndarray], spare: int = 0
+) -> Callable[[np.ndarray, np.ndarray], Scorer]:
+    """With a `spare` of 1, the classes that the model lacks are counted as one more."""
+
     def prepare(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
-        classes = probabilities.shape[1]
+        classes = probabilities.shape[1] + spare
         decisions = probabilities.argmax(1)
         cells = 2 * decisions + (decisions == labels)
 
         def score(weights: np.ndarray) -> float:
             misses, hits = np.bincount(cells, weights, 2 * classes).reshape(classes, 2).T
-            return float(formula(hits, hits + misses, np.bincount(labels, weights, classes)))
+            return float(formula(hits, hits + misses, np.bincount(labels, weights, classes)[:classes]))
 
         return score
 
@@ -92,7 +103,7 @@ def _average_precision(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
     levels = tie_levels(-probabilities[:, 1])
 
     def score(weights: np.ndarray) -> float:
-        positives = np.bincount(levels, weights * labels)
+        positives = np.bincount(levels, weights * (labels == 1))
         precision = _ratio(positives.cumsum(), np.bincount(levels, weights).cumsum())
         return float(_ratio(positives @ precision, positives.sum()))
 
@@ -134,12 +145,34 @@ METRICS: dict[str, Metric] = {
     metric.name: metric
     for metric in (
         Metric("accuracy", "classification", _accuracy, (0, 1), uses_decisions=True),
-        Metric("macro_f1", "classification", _from_counts(macro_f1_of_counts), (0, 1), uses_decisions=True),
-        Metric("matthews", "classification", _from_counts(matthews_of_counts), (-1, 1), uses_decisions=True),
-        Metric("average_precision", "classification", _average_precision, (0, 1), two_classes_only=True),
+        Metric(
+            "macro_f1",
+            "classification",
+            _from_counts(macro_f1_of_counts),
+            (0, 1),
+            uses_decisions=True,
+            averages_classes=True,
+            needs=measurable.enough_classes,
+        ),
+        Metric(
+            "matthews",
+            "classification",
+            _from_counts(matthews_of_counts, spare=1),
+            (-1, 1),
+            uses_decisions=True,
+            needs=measurable.two_classes,
+        ),
+        Metric(
+            "average_precision",
+            "classification",
+            _average_precision,
+            (0, 1),
+            two_classes_only=True,
+            needs=measurable.two_classes,
+        ),
         Metric("log_loss", "classification", _log_loss, (0, np.inf), sign=-1),
-        Metric("pearson", "regression", _pearson, (-1, 1)),
-        Metric("spearman", "regression", _spearman, (-1, 1)),
+        Metric("pearson", "regression", _pearson, (-1, 1), needs=measurable.varied_labels),
+        Metric("spearman", "regression", _spearman, (-1, 1), needs=measurable.varied_labels),
         Metric("rmse", "regression", _rmse, (0, np.inf), sign=-1),
     )
 }
@@ -150,8 +183,9 @@ def class_report(predictions: ArrayLike, labels: ArrayLike) -> dict[str, Any]:
     probabilities = np.asarray(predictions)
     classes = probabilities.shape[1]
     cells = np.asarray(labels, np.intp) * classes + probabilities.argmax(1)
-    confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-    hits, predicted, support = confusion.diagonal(), confusion.sum(0), confusion.sum(1)
+    counts = np.bincount(cells, minlength=(classes + 1) * classes).reshape(-1, classes)
+    confusion = counts[:classes]  # Rows of a class that the model lacks only lower precision.
+    hits, predicted, support = confusion.diagonal(), counts.sum(0), confusion.sum(1)
     return {
         "precision": _ratio(hits, predicted).tolist(),
         "recall": _ratio(hits, support).tolist(),

@@ -1,12 +1,12 @@
 """The combiners compete out of fold: each one's whole selection is refitted without the rows it predicts."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tunesemble.core.intervals import interval, paired_interval
+from tunesemble.core.intervals import interval, paired_interval, why_not_measured
 from tunesemble.core.metrics import SCALE_BLIND, class_report
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
@@ -74,9 +74,14 @@ def hold_contest(dev: Dev, combiner: str, max_members: int) -> Ensemble:
         "winner": name,
         "reason": reason,
         "dev": score,
+        "not_measured": why_not_measured(
+            sample.metric.name, sample.labels, sample.groups, sample.classes or 0
+        ),
         "best_single": _best_single(dev, expert),
-        "gain": asdict(gain),
-        "optimism": sample.metric.sign * (winner.in_sample - score["score"]),
+        "gain": gain.to_dict(),
+        "optimism": None
+        if score["score"] is None
+        else sample.metric.sign * (winner.in_sample - score["score"]),
         "by_size": _by_size(dev, name, winner, limit),
         "classes": class_report(predictions, sample.labels) if sample.classes else None,
         "excluded": np.setdiff1d(np.arange(sample.models), dev.usable).tolist(),
@@ -125,8 +130,8 @@ def _row(entry: Entry) -> dict[str, Any]:
     return {"in_sample": entry.in_sample, "out_of_fold": entry.out_of_fold, "members": entry.blend.members}
 
 
-def _interval(sample: Sample, predictions: np.ndarray) -> dict[str, float]:
-    return asdict(interval(sample.metric.name, predictions, sample.labels, sample.groups))
+def _interval(sample: Sample, predictions: np.ndarray) -> dict[str, float | None]:
+    return interval(sample.metric.name, predictions, sample.labels, sample.groups).to_dict()
 
 
 def _best_single(dev: Dev, expert: Entry) -> dict[str, Any]:

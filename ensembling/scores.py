@@ -4,22 +4,41 @@ import numpy as np
 import pandas as pd
 
 from tunesemble.core.config.task import Task
-from tunesemble.core.intervals import interval, paired_interval
-from tunesemble.core.metrics import class_report
+from tunesemble.core.intervals import interval, paired_interval, why_not_measured
+from tunesemble.core.metrics import METRICS, class_report
 from tunesemble.core.scores import ClassScores, Comparison, Estimate, Score
+
+MOST_CLASSES_NAMED = 3
 
 
 def scored(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> Score:
     labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
-    found = interval(task.metric, predictions, labels, groups)
-    classes = (
-        ClassScores(names=list(task.classes), **class_report(predictions, labels)) if task.classes else None
-    )
-    return Score(score=found.score, low=found.low, high=found.high, rows=len(labels), classes=classes)
+    found = estimate(task, predictions, examples)
+    reason, note, classes = why_not_measured(task.metric, labels, groups, len(task.classes)), None, None
+    if task.classes:
+        classes = ClassScores(names=list(task.classes), **class_report(predictions, labels))
+        absent = [name for name, rows in zip(task.classes, classes.support, strict=True) if not rows]
+        if absent and reason:
+            reason += f", and there is no row of {_named(absent)}"
+        elif absent:
+            note = f"no row has {_named(absent)}, so the score says nothing of how well that is found"
+            if METRICS[task.metric].averages_classes:
+                note += "; the interval allows for any F1 there"
+    return Score(**dict(found), rows=len(labels), not_measured=reason, note=note, classes=classes)
 
 
 def compared(task: Task, predictions: np.ndarray, baseline: np.ndarray, examples: pd.DataFrame) -> Comparison:
     labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
-    found = interval(task.metric, baseline, labels, groups)
-    gain = Estimate.model_validate(paired_interval(task.metric, predictions, baseline, labels, groups))
-    return Comparison(score=found.score, low=found.low, high=found.high, gain=gain)
+    gain = paired_interval(task.metric, predictions, baseline, labels, groups)
+    return Comparison(**dict(estimate(task, baseline, examples)), gain=Estimate(**gain.to_dict()))
+
+
+def estimate(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> Estimate:
+    labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
+    return Estimate(**interval(task.metric, predictions, labels, groups).to_dict())
+
+
+def _named(classes: list[str]) -> str:
+    if len(classes) > MOST_CLASSES_NAMED:
+        return f"{len(classes):,} of the classes"
+    return "the class " + " or ".join(repr(name[:60]) for name in classes)

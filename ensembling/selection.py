@@ -1,20 +1,30 @@
 """Chooses an ensemble for each task of a study folder, from dev predictions alone, and freezes it."""
 
-import hashlib
-import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tunesemble.core.config.study import Ensembling
+from tunesemble.core.config.task import Task
 from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint, kept_checkpoints
+from tunesemble.core.store.results import damaged_result, read_result
 from tunesemble.ensembling.calibration import in_label_units
 from tunesemble.ensembling.combine.combiners import COMBINERS
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, default_members, fit_tasks
+from tunesemble.ensembling.records import (
+    Contest,
+    Selection,
+    Source,
+    TaskSelection,
+    checkpoints_digest,
+    choice_digest,
+)
 
 SELECTION = "ensemble.json"
 
@@ -35,37 +45,58 @@ def refuse_empty(folder: StudyFolder) -> None:
         raise RunError(f"{folder.storage.url()} has no checkpoint to choose from. {cause}")
 
 
-def choose(folder: StudyFolder, settings: Ensembling) -> dict[str, Any]:
-    """The selection, as it is stored. A task that no trial has trained is left out."""
+def read_selection(folder: StudyFolder) -> Selection | None:
+    then = "`ensemble` or `export` chooses again"
+    selection = read_result(folder.storage, SELECTION, Selection, then)
+    if selection and not selection.tasks.keys() <= folder.tasks.keys():
+        raise damaged_result(folder.storage, SELECTION, "its tasks are not this study's", then)
+    return selection
+
+
+def freeze_ensemble(folder: StudyFolder, settings: Ensembling) -> Selection:
+    selection = choose(folder, settings)
+    folder.storage.write_json(SELECTION, selection.to_dict())
+    return selection
+
+
+def choose(folder: StudyFolder, settings: Ensembling) -> Selection:
+    """A task that no trial has trained is left out."""
     refuse_empty(folder)
-    made = len(folder.checkpoints())
+    made = folder.checkpoints()
     kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(folder.trials())}
     problems = _problems(folder, list(kept.values()))
-    ensembles = fit_tasks(problems, seed=folder.study.split.seed % 2**32, **settings.model_dump())
     tasks = {
-        name: _describe(
-            name,
-            in_label_units(ensembles[name], problem.predictions, problem.labels),
-            [kept[member] for member in problem.names],
-        )
-        for name, problem in problems.items()
+        name: _describe(name, ensemble, [kept[member] for member in problems[name].names])
+        for name, ensemble in fit_problems(folder, problems, settings).items()
     }
-    # Only what decides the predictions, so that a rerun which ends with the same ensemble has this digest.
-    frozen = [
-        (
-            name,
-            [kept[member].weights_sha256 for member in task["members"]],
-            task["combiner"]["threshold"],
-            task["combiner"]["blend"] | {"members": None},
-        )
-        for name, task in tasks.items()
-    ]
+    named = {task.contest.best_single.name for task in tasks.values()}.union(
+        *(row.members for task in tasks.values() for row in (*task.contest.table, *task.contest.by_size))
+    )
+    return Selection(
+        digest=choice_digest(tasks, {name: checkpoint.weights_sha256 for name, checkpoint in kept.items()}),
+        tasks=tasks,
+        settings=settings,
+        checkpoints=len(made),
+        checkpoints_digest=checkpoints_digest(made),
+        sources={name: Source.model_validate(kept[name]) for name in sorted(named)},
+    )
+
+
+def fit_problems(
+    folder: StudyFolder, problems: dict[str, Problem], settings: Ensembling
+) -> dict[str, Ensemble]:
+    """Each task's ensemble, ready to export."""
+    ensembles = fit_tasks(problems, seed=folder.study.split.seed % 2**32, **settings.model_dump())
     return {
-        "digest": digest_of(frozen),
-        "settings": settings.model_dump(),
-        "checkpoints": made,
-        "tasks": tasks,
+        name: in_label_units(ensembles[name], each.predictions, each.labels)
+        for name, each in problems.items()
     }
+
+
+def dev_problem(task: Task, dev: pd.DataFrame, predictions: Mapping[str, np.ndarray]) -> Problem:
+    """`predictions` has each candidate's for the `dev` examples, by its name."""
+    stacked = np.stack(list(predictions.values()))
+    return Problem(list(predictions), stacked, dev["label"].to_numpy(), task.metric, dev["group"].to_numpy())
 
 
 def _problems(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, Problem]:
@@ -73,49 +104,38 @@ def _problems(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, Problem]
     for name, task in folder.tasks.items():
         if candidates := [checkpoint for checkpoint in kept if name in checkpoint.scores]:
             dev = folder.examples(name, "dev")
-            predictions = np.stack(
-                [read_predictions(folder, checkpoint, name, dev["key"]) for checkpoint in candidates]
-            )
-            names = [checkpoint.name for checkpoint in candidates]
-            problems[name] = Problem(
-                names, predictions, dev["label"].to_numpy(), task.metric, dev["group"].to_numpy()
+            problems[name] = dev_problem(
+                task,
+                dev,
+                {each.name: read_predictions(folder, each, name, dev["key"]) for each in candidates},
             )
     return problems
 
 
-def digest_of(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def _describe(task: str, ensemble: Ensemble, candidates: list[Checkpoint]) -> dict[str, Any]:
+def _describe(task: str, ensemble: Ensemble, candidates: list[Checkpoint]) -> TaskSelection:
     """Members by name instead of by index, each set of them with its cost to serve."""
 
-    def named(row: dict[str, Any]) -> dict[str, Any]:
-        members = [candidates[index] for index in row["members"]]
-        return row | {
+    def cost(indices: list[int]) -> dict[str, Any]:
+        members = [candidates[index] for index in indices]
+        return {
             "members": [member.name for member in members],
             "rows_per_second": 1 / sum(member.row_seconds[task] for member in members),
             "bytes": sum(member.weights_bytes for member in members),
         }
 
     contest = ensemble.contest
-    return {
-        **named({"members": ensemble.members}),
-        "weights": ensemble.weights,
-        "combiner": ensemble.to_dict(),
-        "candidates": len(candidates),
-        "contest": contest
-        | {
-            "table": [named(row) for row in contest["table"]],
-            "by_size": [named(row) for row in contest["by_size"]],
-            "best_single": contest["best_single"]
-            | {"name": candidates[contest["best_single"]["index"]].name},
-        },
+    named = {
+        "table": [row | cost(row["members"]) for row in contest["table"]],
+        "by_size": [row | cost(row["members"]) for row in contest["by_size"]],
+        "best_single": contest["best_single"] | {"name": candidates[contest["best_single"]["index"]].name},
     }
-
-
-def members_of(selection: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(member for task in selection["tasks"].values() for member in task["members"]))
+    return TaskSelection(
+        **cost(ensemble.members),
+        weights=ensemble.weights,
+        combiner=ensemble,
+        candidates=len(candidates),
+        contest=Contest.model_validate(contest | named),
+    )
 
 
 def needed_checkpoints(folder: StudyFolder) -> set[str]:
@@ -125,8 +145,10 @@ def needed_checkpoints(folder: StudyFolder) -> set[str]:
     """
     problems = _problems(folder, kept_checkpoints(folder.trials())).values()
     needed = {name for each in problems for name in default_members(each, folder.study.ensemble.max_members)}
-    if folder.storage.exists(SELECTION):
-        frozen = folder.storage.read_json(SELECTION)
-        needed.update(members_of(frozen))
-        needed.update(task["contest"]["best_single"]["name"] for task in frozen["tasks"].values())
+    if frozen := read_selection(folder):
+        checkpoints, singles = (
+            folder.checkpoints(),
+            [t.contest.best_single.name for t in frozen.tasks.values()],
+        )
+        needed.update(name for name in (*frozen.members, *singles) if frozen.checkpoint(name, checkpoints))
     return needed

@@ -6,6 +6,7 @@ from typing import Any
 
 from tunesemble.core.store import lease
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.openings import read_openings
 from tunesemble.core.store.records import Trial, leader
 
 
@@ -40,7 +41,7 @@ def study_status(folder: StudyFolder) -> dict[str, Any]:
         "seconds": lease.seconds_spent(folder.storage),
         "trials": count_trials(trials),
         "leaders": leaders(folder, trials),
-        "holdout_openings": len(folder.openings()),
+        "holdout_openings": len(read_openings(folder.storage)),
         "history": [
             {
                 "trial": trial.number,

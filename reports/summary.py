@@ -1,53 +1,184 @@
 """summary.json: a finished run in figures."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
+from pydantic import Field, model_serializer, model_validator
+
+from tunesemble.core.scores import Bounds, Comparison, Estimate, Record, Score, omitted_if_none
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import first_baseline
+from tunesemble.core.store.openings import TaskScores, read_openings
+from tunesemble.core.store.results import damaged_result, read_result
+from tunesemble.ensembling.export.baselines import Baseline, Baselines, title_of
+from tunesemble.ensembling.records import Selection, TaskSelection
 from tunesemble.reports.status import count_trials
+from tunesemble.reports.terminal import listed
+from tunesemble.reports.trust import Facts, Trust, judge
 
 SUMMARY = "summary.json"
+FORMAT_1_BASELINES = ("best_single", "first_trial")
 
 
-def summarise(folder: StudyFolder, selection: dict[str, Any], holdout: dict[str, Any]) -> dict[str, Any]:
-    """`holdout` has the scores of an opening by task; a task without any is absent from it."""
-    trials = folder.trials()
-    tasks = {}
-    for name, entry in selection["tasks"].items():
-        contest, opened = entry["contest"], holdout.get(name, {})
-        single, first = contest["best_single"], first_baseline(trials, folder.tasks[name])
-        assert first is not None
-        tasks[name] = {
-            "metric": folder.tasks[name].metric,
-            "combiner": contest["winner"],
-            "members": len(entry["members"]),
-            "weights": dict(zip(entry["members"], entry["weights"], strict=True)),
-            "dev": contest["dev"]["score"],
-            "dev_interval": {key: contest["dev"][key] for key in ("low", "high")},
-            "dev_optimism": contest["optimism"],
-            "holdout": opened.get("holdout"),
-            "dropped": [d for d in folder.manifest["data"][name]["dropped"] if d["split"] != "train"],
-            "best_single": _baseline(single["name"], single["score"], opened.get("best_single"))
-            | {"dev_gain": contest["gain"]},
-            "first_trial": _baseline(first.name, first.scores[name], opened.get("first_trial")),
-        }
-    return {
-        "name": folder.study.name,
-        "digest": selection["digest"],
-        "created": time.time(),
-        "trials": count_trials(trials),
-        "unfinished_trials": sum(trial.outcome is None for trial in trials),
-        "holdout_openings": len(folder.openings()),
-        "tasks": tasks,
+class BaselineScores(Record):
+    checkpoint: str | None
+    dev: float | None
+    holdout: float | None
+    holdout_interval: Bounds | None
+    # The ensemble's paired gains over it.
+    holdout_gain: Estimate | None
+    dev_gain: Estimate | None = omitted_if_none()
+
+    @property
+    def holdout_estimate(self) -> Estimate | None:
+        return Estimate.of(self.holdout, self.holdout_interval) if self.holdout_interval else None
+
+
+class Dropped(Record):
+    split: str
+    rows: int
+    why: str
+
+
+class TaskSummary(Record):
+    """In the file, `baselines` lists names, and each of those is a key of its own."""
+
+    metric: str
+    combiner: str
+    members: int
+    weights: dict[str, float]
+    dev: float | None
+    dev_interval: Bounds
+    dev_optimism: float | None
+    dev_not_measured: str | None = omitted_if_none()
+    holdout: Score | None
+    # Holdout rows of a class that train lacks. They count as wrong.
+    unknown_classes: int = 0
+    dropped: list[Dropped]
+    baselines: dict[str, BaselineScores]
+
+    @property
+    def dev_estimate(self) -> Estimate:
+        return Estimate.of(self.dev, self.dev_interval)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather(cls, given: Any) -> Any:
+        names = given.get("baselines", FORMAT_1_BASELINES) if isinstance(given, dict) else None
+        if not isinstance(names, list | tuple):
+            return given
+        return given | {"baselines": {name: given.get(name) for name in map(str, names)}}
+
+    @model_serializer(mode="wrap")
+    def _spread(self, dump: Any) -> dict[str, Any]:
+        fields = dump(self)
+        return fields | {"baselines": list(self.baselines)} | fields["baselines"]
+
+
+class Summary(Record):
+    name: str
+    digest: str
+    created: float
+    trials: dict[str, int]
+    unfinished_trials: int
+    holdout_openings: int
+    trust: Trust | None = None  # Format 1 has none.
+    tasks: dict[str, TaskSummary] = Field(min_length=1)
+
+
+def read_summary(folder: StudyFolder) -> Summary | None:
+    then = "`export` writes it again, without a new opening of the holdout"
+    summary = read_result(folder.storage, SUMMARY, Summary, then)
+    if summary and not summary.tasks.keys() <= folder.tasks.keys():
+        raise damaged_result(folder.storage, SUMMARY, "its tasks are not this study's", then)
+    return summary
+
+
+def summarise(
+    folder: StudyFolder, selection: Selection, baselines: Baselines, opened: Mapping[str, TaskScores]
+) -> Summary:
+    """`opened` has the holdout scores of those tasks that have any."""
+    trials, openings = folder.trials(), len(read_openings(folder.storage))
+    tasks = {
+        name: _of_task(entry, baselines[name], opened.get(name), folder.manifest["data"][name])
+        for name, entry in selection.tasks.items()
     }
+    facts = {name: trust_facts(folder, name, task.dev_estimate, task.holdout) for name, task in tasks.items()}
+    return Summary(
+        name=folder.study.name,
+        digest=selection.digest,
+        created=time.time(),
+        trials=count_trials(trials),
+        unfinished_trials=sum(trial.outcome is None for trial in trials),
+        holdout_openings=openings,
+        trust=judge(facts, openings),
+        tasks=tasks,
+    )
 
 
-def _baseline(checkpoint: str, dev: float, opened: dict[str, Any] | None) -> dict[str, Any]:
-    return {
-        "checkpoint": checkpoint,
-        "dev": dev,
-        "holdout": opened and opened["score"],
-        "holdout_interval": opened and {key: opened[key] for key in ("low", "high")},
-        "holdout_gain": opened and opened["gain"],
-    }
+def _of_task(
+    entry: TaskSelection,
+    baselines: Mapping[str, Baseline],
+    opened: TaskScores | None,
+    data: dict[str, Any],
+) -> TaskSummary:
+    contest, compared = entry.contest, opened.baselines if opened else {}
+    return TaskSummary(
+        metric=contest.metric,
+        combiner=contest.winner,
+        members=len(entry.members),
+        weights=dict(zip(entry.members, entry.weights, strict=True)),
+        dev=contest.dev.score,
+        dev_interval=contest.dev.bounds,
+        dev_optimism=contest.optimism,
+        dev_not_measured=contest.not_measured,
+        holdout=opened.holdout if opened else None,
+        unknown_classes=data.get("unknown_classes", 0),
+        dropped=[Dropped(**drop) for drop in data["dropped"] if drop["split"] != "train"],
+        baselines={name: _of_baseline(baseline, compared.get(name)) for name, baseline in baselines.items()},
+    )
+
+
+def _of_baseline(baseline: Baseline, opened: Comparison | None) -> BaselineScores:
+    return BaselineScores(
+        checkpoint=baseline.checkpoint,
+        dev=baseline.dev,
+        holdout=opened.score if opened else None,
+        holdout_interval=opened.bounds if opened else None,
+        holdout_gain=opened.gain if opened else None,
+        dev_gain=baseline.dev_gain,
+    )
+
+
+def trust_facts(folder: StudyFolder, name: str, dev: Estimate, holdout: Score | None) -> Facts:
+    task, data = folder.tasks[name], folder.manifest["data"][name]
+    return Facts(
+        task.metric,
+        dev,
+        holdout,
+        data["rows"]["holdout"],
+        len(task.classes),
+        near_copies=data.get("near_copies", {}).get("holdout", 0),
+        unknown_classes=data.get("unknown_classes", 0),
+        left_out=sum(drop["rows"] for drop in data["dropped"] if drop["split"] == "holdout"),
+    )
+
+
+def against_baselines(tasks: Mapping[str, TaskSummary]) -> list[str]:
+    """Sentences on whether the ensemble beats each baseline: on the holdout, or else on dev."""
+    found: dict[str, list[str]] = {}
+    for task, scores in tasks.items():
+        for name, baseline in scores.baselines.items():
+            gain = baseline.holdout_gain or baseline.dev_gain
+            if gain and gain.score is not None:
+                subject = "It" if baseline.holdout_gain else "On dev it"
+                found.setdefault(f"{subject} {_standing(gain)} the {title_of(name)}", []).append(task)
+    return [f"{claim} on {listed(names)}." for claim, names in found.items()]
+
+
+def _standing(gain: Estimate) -> str:
+    if gain.is_above(0):
+        return "clearly beats"
+    if gain.is_below(0):
+        return "is clearly worse than"
+    return "does not clearly beat" if (gain.score or 0) > 0 else "does not beat"

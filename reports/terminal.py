@@ -9,6 +9,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tunesemble.core.scores import Estimate, Score
+
+MOST_NAMES_LISTED = 4
+
 
 def plain(text: object) -> Text:
     return Text(
@@ -42,12 +46,34 @@ def number(value: float | None, sign: str = "") -> str:
     return f"{value:{sign}.3f}" if 5e-4 <= abs(value) < 1e5 or value == 0 else f"{value:{sign}.2g}"
 
 
-def ranged(scores: dict[str, Any] | None, sign: str = "") -> str:
-    if not scores:
+def ranged(scores: Estimate | None, sign: str = "") -> str:
+    if scores is None:
         return "-"
-    return (
-        f"{number(scores['score'], sign)} ({number(scores['low'], sign)} to {number(scores['high'], sign)})"
-    )
+    if scores.score is None:
+        return "not measured"
+    return f"{number(scores.score, sign)} ({number(scores.low, sign)} to {number(scores.high, sign)})"
+
+
+def score_notes(dev_not_measured: str | None, holdout: Score | None) -> list[str]:
+    """What must be said beside a task's scores."""
+    notes = [f"the dev score is not measured: {dev_not_measured}."] if dev_not_measured else []
+    if holdout and holdout.not_measured:
+        notes.append(f"the holdout score is not measured: {holdout.not_measured}.")
+    if holdout and holdout.note:
+        notes.append(f"in the holdout, {holdout.note}.")
+    return notes
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(names: Iterable[str]) -> str:
+    """As a sentence has them: "a, b and c"."""
+    names = list(names)
+    if len(names) > MOST_NAMES_LISTED:
+        names[MOST_NAMES_LISTED - 1 :] = [f"{len(names) - MOST_NAMES_LISTED + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def duration(seconds: float) -> str:

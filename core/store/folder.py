@@ -145,10 +145,6 @@ class StudyFolder:
     def checkpoints(self) -> dict[str, Checkpoint]:
         return {checkpoint.name: checkpoint for trial in self.trials() for checkpoint in trial.checkpoints}
 
-    def openings(self) -> list[dict[str, Any]]:
-        """Each time that the holdout was scored, oldest first."""
-        return [self.storage.read_json(f"openings/{name}") for name in self.storage.list("openings")]
-
     def add_trial(self, proposal: Proposal) -> None:
         self.storage.write_json(
             trial_file(proposal.number, "proposal.json"), proposal.model_dump(mode="json")

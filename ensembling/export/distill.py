@@ -1,42 +1,43 @@
 """One multitask model that learns an ensemble's predictions on the train split."""
 
-import hashlib
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from safetensors.torch import save
 
 from tunesemble.core.config.recipe import flatten
+from tunesemble.core.config.study import Ensembling
 from tunesemble.core.config.study_file import Changes, parse_changes
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.hardware import best_device
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.scores import Estimate
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.openings import read_openings
 from tunesemble.core.store.storage import Storage
-from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.store.token_store import read_encoded, store_tokens, tokenizer_file
 from tunesemble.core.training.trainer import Trainer
-from tunesemble.ensembling.calibration import in_label_units
-from tunesemble.ensembling.ensemble import Ensemble
-from tunesemble.ensembling.export.scoring import Baselines, open_holdout
+from tunesemble.ensembling.export.baselines import Baseline, Baselines
+from tunesemble.ensembling.export.distillation import DISTILLED, Distillation, TaskDistillation, TeacherScores
+from tunesemble.ensembling.export.scoring import holdout_scores, predictor_digest
 from tunesemble.ensembling.export.serving import Export
-from tunesemble.ensembling.export.writing import Finisher, write_export
-from tunesemble.ensembling.fitting import fit
-from tunesemble.ensembling.selection import digest_of
+from tunesemble.ensembling.export.writing import Finisher, store_model, write_export
+from tunesemble.ensembling.records import Choice, TaskChoice, choice_digest
+from tunesemble.ensembling.selection import dev_problem, fit_problems
 
-DISTILLED = "distilled"
+STUDENT, TEACHER = "student", "ensemble"
 
 
 def student_spec(folder: StudyFolder, teacher: Export, changes: Changes) -> ModelSpec:
     """The study's fixed recipe on all of the teacher's tasks, with the encoder of its first member."""
-    first = folder.checkpoints()[next(iter(teacher.members))]
-    values = {"encoder": folder.trial(first.trial).spec.recipe.encoder, "tasks": list(teacher.tasks)}
+    values = {"encoder": _first_encoder(folder, teacher), "tasks": list(teacher.tasks)}
     for key, value in parse_changes(changes).items():
         if not key.startswith("recipe."):
             raise InputError(
@@ -46,6 +47,15 @@ def student_spec(folder: StudyFolder, teacher: Export, changes: Changes) -> Mode
     return ModelSpec.of(
         folder.study.fixed.with_values(values), {name: folder.tasks[name] for name in teacher.tasks}
     )
+
+
+def _first_encoder(folder: StudyFolder, teacher: Export) -> str:
+    """An export keeps only the last part of an encoder's path, and the member's trial may be gone."""
+    member, trials = next(iter(teacher.members.values())), folder.trials()
+    own = [t for t in trials if any(c.weights_sha256 == member.sha256 for c in t.checkpoints)]
+    known = [*(trial.spec.recipe.encoder for trial in (*own, *trials)), folder.study.fixed.encoder]
+    name = member.spec.recipe.encoder
+    return next((encoder for encoder in known if name in (encoder, Path(encoder).name)), name)
 
 
 def train_student(
@@ -68,67 +78,60 @@ def train_student(
 def distill(
     folder: StudyFolder,
     teacher: Export,
+    teacher_dev: Mapping[str, float | None],
     spec: ModelSpec,
     holdout: bool,
     finish: Finisher,
     report: Callable[[float], None],
-) -> dict[str, Any]:
+) -> Distillation:
     """Exports the student beside the ensemble, and returns what it kept of the score and gained in speed."""
     weights = train_student(folder, teacher, spec, report)
     dev = {task.name: folder.examples(task.name, "dev") for task in spec.tasks}
     with tempfile.TemporaryDirectory() as scratch:
-        model = StoredModel(spec, Storage(scratch), "weights", hashlib.sha256(weights).hexdigest())
-        model.storage.write(model.file, weights)
-        model.storage.write(
-            tokenizer_file(spec.tokenizer), folder.storage.read(tokenizer_file(spec.tokenizer))
-        )
+        tokenizer = folder.storage.read(tokenizer_file(spec.tokenizer))
+        model = store_model(Storage(scratch), STUDENT, spec, weights, tokenizer)
         predictions = {name: model.predict(name, examples) for name, examples in dev.items()}
         if not all(np.isfinite(values).all() for values in predictions.values()):
             raise RunError("The student's training diverged. Lower recipe.learning_rate.")
-        fits = {
-            name: _alone(predictions[name], rows, folder.tasks[name].metric) for name, rows in dev.items()
+        # An ensemble of one, for the sake of its threshold, scale or calibration.
+        problems = {
+            name: dev_problem(folder.tasks[name], dev[name], {STUDENT: predictions[name]}) for name in dev
         }
-        selection = {
-            "digest": digest_of([model.sha256, teacher.manifest["digest"]]),
-            "tasks": {
-                name: {"members": ["student"], "combiner": ensemble.to_dict()}
-                for name, ensemble in fits.items()
-            },
-        }
+        fits = fit_problems(folder, problems, Ensembling(combiner="expert"))
+        tasks = {name: TaskChoice(members=[STUDENT], combiner=fit) for name, fit in fits.items()}
+        choice = Choice[TaskChoice](digest=choice_digest(tasks, {STUDENT: model.sha256}), tasks=tasks)
         student = write_export(
-            folder, DISTILLED, selection, {"student": model}, lambda _, task: predictions[task], finish
+            folder, DISTILLED, choice, {STUDENT: model}, lambda _, task: predictions[task], finish
         )
-    baselines: Baselines = {name: {"ensemble": teacher.scorable_committee(name)} for name in dev}
-    opened = open_holdout(folder, student, baselines) if holdout else {}
-    summary = folder.storage.read_json("summary.json")
-    return {
-        "export": folder.storage.url(DISTILLED),
-        "bytes": len(weights),
-        "ensemble_bytes": sum(
+    baselines: Baselines = {
+        name: {TEACHER: Baseline(predictor_digest(teacher, name), partial(teacher.scorable_committee, name))}
+        for name in dev
+    }
+    opened = holdout_scores(folder, student, baselines, may_open=holdout)
+    return Distillation(
+        export=folder.storage.url(DISTILLED),
+        digest=choice.digest,
+        ensemble_digest=teacher.manifest["digest"],
+        bytes=len(weights),
+        ensemble_bytes=sum(
             member.storage.fs.size(member.storage.url(member.file)) for member in teacher.members.values()
         ),
-        "holdout_openings": len(folder.openings()),
-        "tasks": {
-            name: {
-                "metric": folder.tasks[name].metric,
-                "dev": fits[name].contest["dev"],
-                "holdout": opened.get(name, {}).get("holdout"),
-                "ensemble": {
-                    "dev": summary["tasks"][name]["dev"],
-                    "holdout": opened.get(name, {}).get("ensemble"),
-                },
-                "speed_up": _seconds(teacher, name, examples) / _seconds(student, name, examples),
-            }
+        holdout_openings=len(read_openings(folder.storage)),
+        tasks={
+            name: TaskDistillation(
+                metric=folder.tasks[name].metric,
+                dev=Estimate(**fits[name].contest["dev"]),
+                dev_not_measured=fits[name].contest["not_measured"],
+                holdout=opened[name].holdout if name in opened else None,
+                ensemble=TeacherScores(
+                    dev=teacher_dev[name],
+                    holdout=opened[name].baselines.get(TEACHER) if name in opened else None,
+                ),
+                speed_up=_seconds(teacher, name, examples) / _seconds(student, name, examples),
+            )
             for name, examples in dev.items()
         },
-    }
-
-
-def _alone(predictions: np.ndarray, dev: pd.DataFrame, metric: str) -> Ensemble:
-    """An ensemble of one, for the sake of its threshold or scale."""
-    labels = dev["label"].to_numpy()
-    ensemble = fit([predictions], labels, metric, groups=dev["group"].to_numpy(), combiner="expert")
-    return in_label_units(ensemble, [predictions], labels)
+    )
 
 
 def _seconds(export: Export, task: str, examples: pd.DataFrame) -> float:

@@ -1,22 +1,18 @@
 """The only code that reads the sealed rows. It takes a finished export, so no choice can depend on them."""
 
 import time
-from typing import Any
 
 import pandas as pd
 
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import first_baseline, kept_checkpoints
+from tunesemble.core.store.openings import Opening, TaskScores, read_openings, record_opening
 from tunesemble.core.store.storage import file_name
-from tunesemble.core.store.stored_model import StoredModel
-from tunesemble.ensembling.combine.thresholds import recentre
-from tunesemble.ensembling.export.committee import Committee, chunks, predict_together
+from tunesemble.ensembling.export.baselines import Baseline, Baselines
+from tunesemble.ensembling.export.committee import chunks, predict_together
 from tunesemble.ensembling.export.prediction_files import open_text, write_csv
 from tunesemble.ensembling.export.serving import Export
+from tunesemble.ensembling.records import digest_of
 from tunesemble.ensembling.scores import compared, scored
-
-# task -> baseline's name -> what predicts for it
-Baselines = dict[str, dict[str, Committee]]
 
 
 def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
@@ -24,54 +20,62 @@ def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
     return folder.storage.read_table(f"sealed/{folder.place(task)}-{split}.parquet") if has_rows else None
 
 
-def known_scores(folder: StudyFolder, digest: str) -> dict[str, Any] | None:
-    """The holdout scores of this very ensemble, if it has been scored."""
-    return next((o["tasks"] for o in folder.openings() if o["digest"] == digest and "tasks" in o), None)
+def predictor_digest(export: Export, task: str) -> str:
+    """Of all that decides an export's predictions for one task."""
+    return digest_of([export.manifest["digest"], task])
 
 
-def open_holdout(folder: StudyFolder, export: Export, baselines: Baselines) -> dict[str, Any]:
-    """Scores the export and its baselines in one counted opening. The same ensemble never costs a second."""
+def holdout_scores(
+    folder: StudyFolder, export: Export, baselines: Baselines, may_open: bool
+) -> dict[str, TaskScores]:
+    """The export and its baselines in one counted opening. The same ensemble never costs a second.
+
+    A stored score is used only for the very model that it measured. Without `may_open`, only those are given.
+    """
     digest = export.manifest["digest"]
-    holdouts = {name: rows for name in export.tasks if (rows := _sealed(folder, name, "holdout")) is not None}
-    if (known := known_scores(folder, digest)) or not holdouts:
-        return known or {}
-    # Counted before any row is scored. An opening that was interrupted is taken up again.
-    digests = [opening["digest"] for opening in folder.openings()]
-    file = f"openings/{[*digests, digest].index(digest):04d}.json"
-    opening = {"digest": digest, "created": time.time()}
-    folder.storage.write_json(file, opening)
-    scores = {}
-    for name, holdout in holdouts.items():
-        committees = [export.scorable_committee(name), *baselines[name].values()]
-        predictions, *rivals = predict_together(committees, holdout)
-        scores[name] = {"holdout": scored(export.tasks[name], predictions, holdout).to_dict()} | {
-            baseline: compared(export.tasks[name], predictions, rival, holdout).to_dict()
-            for baseline, rival in zip(baselines[name], rivals, strict=True)
-        }
-    folder.storage.write_json(file, opening | {"tasks": scores})
+    earlier = next((each for each in read_openings(folder.storage) if each.digest == digest), None)
+    opening = earlier or Opening(digest=digest, created=time.time())
+    scores = {
+        name: known
+        for name, stored in (opening.tasks or {}).items()
+        if name in export.tasks
+        and (known := _still_valid(stored, predictor_digest(export, name), baselines[name]))
+    }
+
+    def is_lacking(task: str) -> bool:
+        wanted = {name for name, baseline in baselines[task].items() if baseline.load}
+        return task not in scores or not wanted <= scores[task].baselines.keys()
+
+    lacking = [name for name in export.tasks if may_open and is_lacking(name)]
+    holdouts = {name: rows for name in lacking if (rows := _sealed(folder, name, "holdout")) is not None}
+    if holdouts:
+        record_opening(folder.storage, opening)  # It counts before any row is scored.
+        for name, holdout in holdouts.items():
+            scores[name] = _score(export, name, holdout, baselines[name], scores.get(name))
+        record_opening(folder.storage, opening.model_copy(update={"tasks": scores}))
     return scores
 
 
-def search_baselines(folder: StudyFolder, selection: dict[str, Any]) -> Baselines:
-    """The best single checkpoint and the first trial, as far as their weights are still there."""
-    trials = folder.trials()
-    kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(trials)}
+def _still_valid(stored: TaskScores, digest: str, baselines: dict[str, Baseline]) -> TaskScores | None:
+    if stored.digests.get("holdout") != digest:
+        return None
+    same = [name for name, baseline in baselines.items() if stored.digests.get(name) == baseline.digest]
+    return stored.model_copy(update={"baselines": {n: c for n, c in stored.baselines.items() if n in same}})
 
-    def alone(name: str, task: str, threshold: float | None) -> Committee:
-        model = StoredModel.of_checkpoint(folder, kept[name])
-        return Committee(task, [model], lambda made: recentre(made[0], threshold))
 
-    baselines: Baselines = {}
-    for task, entry in selection["tasks"].items():
-        single, first = entry["contest"]["best_single"], first_baseline(trials, folder.tasks[task])
-        wanted = {
-            "best_single": (single["name"], single["threshold"]),
-            "first_trial": (first.name if first else "", None),
-        }
-        baselines[task] = {
-            role: alone(name, task, threshold) for role, (name, threshold) in wanted.items() if name in kept
-        }
-    return baselines
+def _score(
+    export: Export, name: str, holdout: pd.DataFrame, baselines: dict[str, Baseline], known: TaskScores | None
+) -> TaskScores:
+    task, comparisons = export.tasks[name], dict(known.baselines) if known else {}
+    rivals = {key: each.load() for key, each in baselines.items() if each.load and key not in comparisons}
+    ours, *theirs = predict_together([export.scorable_committee(name), *rivals.values()], holdout)
+    comparisons |= {
+        key: compared(task, ours, each, holdout) for key, each in zip(rivals, theirs, strict=True)
+    }
+    digests = {"holdout": predictor_digest(export, name)} | {
+        key: baselines[key].digest for key in comparisons
+    }
+    return TaskScores(holdout=scored(task, ours, holdout), baselines=comparisons, digests=digests)
 
 
 def predict_tests(folder: StudyFolder, export: Export) -> None:

@@ -1,5 +1,6 @@
 """Writes an ensemble as a folder that stands alone, and makes it prove itself before it is put in place."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.errors import RunError
+from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import FORMAT, StudyFolder
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.storage import Storage, StorageError
@@ -14,7 +16,7 @@ from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.store.token_store import tokenizer_file
 from tunesemble.ensembling.export.committee import member_predictions
 from tunesemble.ensembling.export.serving import EXPORT_MANIFEST, Export, member_file
-from tunesemble.ensembling.selection import members_of
+from tunesemble.ensembling.records import Choice, Selection
 
 # In probability, or in standard deviations of the label. They leave room for other hardware's rounding.
 MEAN_TOLERANCE = 0.01
@@ -26,10 +28,10 @@ Finisher = Callable[[Path], None]
 Recorded = Callable[[str, str], np.ndarray]
 
 
-def export_selection(folder: StudyFolder, selection: dict[str, Any], finish: Finisher) -> Export:
+def export_selection(folder: StudyFolder, selection: Selection, finish: Finisher) -> Export:
     checkpoints = folder.checkpoints()
-    members = {name: StoredModel.of_checkpoint(folder, checkpoints[name]) for name in members_of(selection)}
-    keys = {task: folder.examples(task, "dev")["key"] for task in selection["tasks"]}
+    members = {name: StoredModel.of_checkpoint(folder, checkpoints[name]) for name in selection.members}
+    keys = {task: folder.examples(task, "dev")["key"] for task in selection.tasks}
     try:
         return write_export(
             folder,
@@ -50,7 +52,7 @@ def export_selection(folder: StudyFolder, selection: dict[str, Any], finish: Fin
 def write_export(
     folder: StudyFolder,
     name: str,
-    selection: dict[str, Any],
+    choice: Choice[Any],
     members: Mapping[str, StoredModel],
     recorded: Recorded,
     finish: Finisher,
@@ -59,14 +61,14 @@ def write_export(
     manifest = {
         "format": FORMAT,
         "study": folder.study.name,
-        "digest": selection["digest"],
+        "digest": choice.digest,
         "tasks": {
             task: {
                 "task": folder.tasks[task].model_dump(mode="json"),
-                "members": entry["members"],
-                "combiner": entry["combiner"],
+                "members": entry.members,
+                "combiner": entry.combiner.to_dict(),
             }
-            for task, entry in selection["tasks"].items()
+            for task, entry in choice.tasks.items()
         },
         "members": {
             member: {"spec": _portable(model), "sha256": model.sha256} for member, model in members.items()
@@ -75,12 +77,20 @@ def write_export(
     with folder.storage.creating(name) as path:
         draft = Storage(path)
         for member, model in members.items():
-            draft.write(member_file(member), model.read_weights())
-            draft.write(tokenizer_file(model.spec.tokenizer), model.read_tokenizer())
+            store_model(draft, member, model.spec, model.read_weights(), model.read_tokenizer())
         draft.write_json(EXPORT_MANIFEST, manifest)
         _prove(Export(path), folder, recorded)
         finish(path)
     return Export(folder.storage.url(name))
+
+
+def store_model(
+    storage: Storage, name: str, spec: ModelSpec, weights: bytes, tokenizer: bytes
+) -> StoredModel:
+    """Writes a model's files where an export has them."""
+    storage.write(member_file(name), weights)
+    storage.write(tokenizer_file(spec.tokenizer), tokenizer)
+    return StoredModel(spec, storage, member_file(name), hashlib.sha256(weights).hexdigest())
 
 
 def _portable(model: StoredModel) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """What is in it?"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import pandas as pd
 from rich.filesize import decimal as size
 
+from tunesemble.ensembling.records import Contest, ContestRow
 from tunesemble.reports.html.blocks import (
     Answer,
     Block,
@@ -14,13 +15,11 @@ from tunesemble.reports.html.blocks import (
     Plot,
     Table,
     Verdict,
-    counted,
-    listed,
     percent,
 )
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.html.plots import draw_cost
-from tunesemble.reports.terminal import number, settings
+from tunesemble.reports.terminal import counted, listed, number, settings
 
 GUIDE = (
     "A checkpoint is a model saved part-way through a trial, or at its end. An ensemble runs a few of them "
@@ -45,19 +44,19 @@ def answer(evidence: Evidence) -> Answer:
 
 def _speed(task: TaskEvidence) -> float:
     if task.selected:
-        return task.selected["rows_per_second"]
+        return task.selected.rows_per_second
     return 1 / task.members[0].row_seconds[task.name]
 
 
 def member_table(task: TaskEvidence) -> pd.DataFrame:
     chosen = {trial.number: trial.proposal.chosen for trial in task.trials}
-    weights = task.selected["weights"] if task.selected else [1.0]
+    weights = task.selected.weights if task.selected else [1.0]
     return pd.DataFrame(
         {
             "trial": member.trial,
             "step": member.step,
             "weight": weight,
-            "dev alone": member.scores[task.name],
+            "dev alone": None if task.dev.score is None else member.scores[task.name],
             "size": member.weights_bytes,
             "settings": settings(chosen[member.trial]),
         }
@@ -65,17 +64,17 @@ def member_table(task: TaskEvidence) -> pd.DataFrame:
     ).sort_values("weight", ascending=False, kind="stable")
 
 
-def cost_table(rows: list[dict], first: str, title: str) -> pd.DataFrame:
+def cost_table(contest: Contest, title: str, rows: Mapping[Any, ContestRow]) -> pd.DataFrame:
     return pd.DataFrame(
         {
-            title: row[first],
-            "members": len(row["members"]),
-            "dev": row["out_of_fold"],
-            "in sample": row["in_sample"],
-            "seconds for 1,000 rows": 1000 / row["rows_per_second"],
-            "size": row["bytes"],
+            title: key,
+            "members": len(row.members),
+            "dev": contest.shown(row.out_of_fold),
+            "in sample": contest.shown(row.in_sample),
+            "seconds for 1,000 rows": 1000 / row.rows_per_second,
+            "size": row.bytes,
         }
-        for row in rows
+        for key, row in rows.items()
     )
 
 
@@ -88,31 +87,31 @@ def _panel(task: TaskEvidence) -> Panel:
         return Panel(
             task.name, f"The best checkpoint so far predicts {_speed(task):,.0f} rows a second.", blocks
         )
-    contest = task.selected["contest"]
-    costs = cost_table(contest["by_size"], "limit", "at most")
+    contest = task.selected.contest
+    costs = cost_table(contest, "at most", {row.limit: row for row in contest.by_size})
     note = "By number of members; orange is the one chosen, and the band its 95% interval."
     blocks += [
-        Plot("cost", "Score against serving cost", costs, partial(draw_cost, dev=task.dev), note),
+        Plot("cost", "Score against serving cost", costs.dropna(), partial(draw_cost, dev=task.dev), note),
         Table(
             "combiners",
             "The ways of combining that competed",
-            cost_table(contest["table"], "name", "combiner"),
-            contest["reason"],
+            cost_table(contest, "combiner", {row.name: row for row in contest.table}),
+            contest.reason,
             formats,
-            rows_shown=len(contest["table"]),
+            rows_shown=len(contest.table),
             layout="folded",
         ),
     ]
-    candidates = counted(task.selected["candidates"], "checkpoint")
+    candidates = counted(task.selected.candidates, "checkpoint")
     verdict = (
         f"{counted(len(task.members), 'member')} out of {candidates}, "
-        f"{size(task.selected['bytes'])}, {_speed(task):,.0f} rows a second."
+        f"{size(task.selected.bytes)}, {_speed(task):,.0f} rows a second."
     )
     if len(task.members) > 1:
-        gain = contest["gain"]
+        gain = contest.gain
         verdict += (
-            f" On dev it clearly beats the best single checkpoint, by {number(gain['score'])}."
-            if gain["low"] > 0
+            f" On dev it clearly beats the best single checkpoint, by {number(gain.score)}."
+            if gain.is_above(0)
             else " On dev it does not clearly beat the best single checkpoint, which is cheaper to serve."
         )
     return Panel(task.name, verdict, blocks)

@@ -25,7 +25,7 @@ MOST_CLASSES_IN_A_GRID = 12
 WORST_SAVED, WORST_SHOWN = 200, 5
 BINS = 25
 GUIDE = (
-    "These are the model's predictions for dev, the rows on which it was chosen, so they flatter a little. "
+    "These are the model's predictions for dev, the rows on which it was chosen, so new rows may do worse. "
     "The worst examples are worth reading: a confident mistake is often a wrong label."
 )
 
@@ -63,10 +63,9 @@ def class_table(task: TaskEvidence) -> pd.DataFrame:
     table = pd.DataFrame({"class": task.task.classes, "dev rows": report["support"]})
     for column, key in (("precision", "precision"), ("recall", "recall"), ("F1", "f1")):
         table[column] = pd.Series(report[key]).where(table["dev rows"] > 0)
-    if task.holdout:
-        held = task.holdout["classes"]
-        table["holdout rows"] = held["support"]
-        table["holdout F1"] = pd.Series(held["f1"]).where(table["holdout rows"] > 0)
+    if task.holdout and (held := task.holdout.classes):
+        table["holdout rows"] = held.support
+        table["holdout F1"] = pd.Series(held.f1).where(table["holdout rows"] > 0)
     return table.sort_values(["F1", "dev rows"], ascending=[True, False])
 
 

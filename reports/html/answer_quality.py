@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 
 from tunesemble.core.metrics import METRICS
+from tunesemble.core.scores import Estimate
 from tunesemble.core.store.records import first_baseline
-from tunesemble.reports.html.blocks import Answer, Panel, Plot, Table, Verdict, listed, signed, with_interval
+from tunesemble.ensembling.export.baselines import title_of
+from tunesemble.reports.html.blocks import Answer, Panel, Plot, Table, Verdict, signed, with_interval
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.html.plots import draw_intervals
-from tunesemble.reports.terminal import number
+from tunesemble.reports.summary import against_baselines
+from tunesemble.reports.terminal import listed, number, score_notes
 
-BASELINES = {"best_single": "best single", "first_trial": "first trial"}
 MEANINGS = {
     "accuracy": "Accuracy is the share of rows that get the right class",
     "macro_f1": "Macro F1 runs from 0 to 1 and counts every class alike, however rare",
@@ -36,7 +38,7 @@ def answer(evidence: Evidence) -> Answer:
     scores = pd.concat([score_table(task) for task in evidence.tasks], ignore_index=True)
     note = (
         "The gain is the ensemble's over that model on the same holdout rows; positive is better. "
-        "If its interval includes 0, it may be luck. The first trial's dev score is its best, which flatters."
+        "If its interval includes 0, it may be luck. The first trial's dev score is the best of several."
     )
     table = Table(
         "scores",
@@ -52,20 +54,19 @@ def answer(evidence: Evidence) -> Answer:
 
 
 def score_table(task: TaskEvidence) -> pd.DataFrame:
-    def row(model: str, dev: float, holdout: Any = None, gain: Any = None) -> dict[str, Any]:
+    def row(
+        model: str, dev: float | None, holdout: Estimate | None = None, gain: Estimate | None = None
+    ) -> dict[str, Any]:
         names = {"task": task.name, "metric": task.task.metric, "model": model}
         return names | {"dev": dev} | with_interval("holdout", holdout) | with_interval("gain", gain)
 
     model = "ensemble" if task.result else "best so far"
-    rows = [row(model, task.dev["score"], task.holdout) | with_interval("dev", task.dev)]
+    rows = [row(model, task.dev.score, task.holdout) | with_interval("dev", task.dev)]
     if task.result:
-        for key, title in BASELINES.items():
-            baseline = task.result[key]
-            reach = baseline["holdout_interval"]
-            holdout = reach and {"score": baseline["holdout"], **reach}
-            rows.append(row(title, baseline["dev"], holdout, baseline["holdout_gain"]))
-    elif first := first_baseline(task.trials, task.task):
-        rows.append(row(BASELINES["first_trial"], first.scores[task.name]))
+        for name, baseline in task.result.baselines.items():
+            rows.append(row(title_of(name), baseline.dev, baseline.holdout_estimate, baseline.holdout_gain))
+    elif task.dev.score is not None and (first := first_baseline(task.trials, task.task)):
+        rows.append(row(title_of("first_trial"), first.scores[task.name]))
     return pd.DataFrame(rows)
 
 
@@ -80,34 +81,37 @@ def guessing_score(task: TaskEvidence) -> float:
 
 
 def _panel(task: TaskEvidence) -> Panel:
-    split = "holdout" if task.holdout else "dev"
+    holdout = task.holdout if task.holdout and task.holdout.score is not None else None
+    split, size = ("holdout", holdout.rows) if holdout else ("dev", len(task.examples))
     rows = score_table(task).dropna(subset=split).filter(regex=f"^model|^{split}")
     rows = rows.rename(columns=lambda column: column.replace(split, "score"))
-    size = task.holdout["rows"] if task.holdout else len(task.examples)
     plot = Plot("scores", f"On {size:,} {split} rows", rows, partial(draw_intervals, label=task.task.metric))
-    meaning = MEANINGS.get(task.task.metric, f"The metric is {task.task.metric}")
-    guessing = f"Guessing without reading would score {number(guessing_score(task))} on dev."
-    return Panel(task.name, f"{meaning}. {guessing}", [plot])
+    sentences = [MEANINGS.get(task.task.metric, f"The metric is {task.task.metric}") + "."]
+    if task.dev.score is not None:
+        sentences.append(f"Guessing without reading would score {number(guessing_score(task))} on dev.")
+    sentences += [note[0].upper() + note[1:] for note in score_notes(task.dev_not_measured, task.holdout)]
+    return Panel(task.name, " ".join(sentences), [plot])
+
+
+def _beats_guessing(task: TaskEvidence) -> bool:
+    return (task.dev.is_above if task.sign > 0 else task.dev.is_below)(guessing_score(task))
 
 
 def _verdict(tasks: list[TaskEvidence]) -> Verdict:
     sentences = []
-    if scored := [f"{number(t.holdout['score'])} on {t.name}" for t in tasks if t.holdout]:
-        sentences.append(f"On unseen rows it scores {listed(scored)}.")
-    if unscored := [f"{number(t.dev['score'])} on {t.name}" for t in tasks if not t.holdout]:
-        sentences.append(f"On dev, which flatters, it scores {listed(unscored)}.")
-    gains = {t.name: gain for t in tasks if t.result and (gain := t.result["first_trial"]["holdout_gain"])}
-    if better := [name for name, gain in gains.items() if gain["low"] > 0]:
-        sentences.append(f"It clearly beats the first trial on {listed(better)}.")
-    if worse := [name for name, gain in gains.items() if gain["high"] < 0]:
-        sentences.append(f"It is clearly worse than the first trial on {listed(worse)}.")
-    if gains and not better and not worse:
-        sentences.append("That is within luck of the first trial.")
-    weak = [
-        t.name
-        for t in tasks
-        if min(t.sign * (t.dev[end] - guessing_score(t)) for end in ("low", "high")) <= 0
-    ]
-    if weak:
+    holdout = {t.name: t.holdout.score for t in tasks if t.holdout}
+    dev = {t.name: t.dev.score for t in tasks if not t.holdout}
+    for scores, where in ((holdout, "On unseen rows"), (dev, "On dev, which overestimates,")):
+        if measured := [f"{number(score)} on {name}" for name, score in scores.items() if score is not None]:
+            sentences.append(f"{where} it scores {listed(measured)}.")
+    if unmeasured := [name for name, score in (holdout | dev).items() if score is None]:
+        sentences.append(f"On {listed(unmeasured)} the score is not measured: the rows cannot support one.")
+    results = {t.name: t.result for t in tasks if t.result}
+    sentences += against_baselines(results)
+    gains = [b.holdout_gain for result in results.values() for b in result.baselines.values()]
+    worse = any(gain and gain.is_below(0) for gain in gains)
+    if weak := [t.name for t in tasks if t.dev.score is not None and not _beats_guessing(t)]:
         sentences.append(f"On {listed(weak)} it is not clearly better than guessing.")
-    return Verdict(" ".join(sentences), "caution" if weak or worse else "neutral" if unscored else "good")
+    return Verdict(
+        " ".join(sentences), "caution" if weak or worse or unmeasured else "neutral" if dev else "good"
+    )

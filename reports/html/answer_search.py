@@ -10,14 +10,12 @@ from tunesemble.reports.html.blocks import (
     Plot,
     Table,
     Verdict,
-    counted,
-    listed,
     percent,
 )
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.html.plots import draw_curves, draw_progress
 from tunesemble.reports.status import best_scores
-from tunesemble.reports.terminal import duration, number, settings
+from tunesemble.reports.terminal import counted, duration, listed, number, settings
 
 FEWEST_TRIALS = 10
 MANY_FAILURES = 0.2

@@ -19,15 +19,13 @@ from tunesemble.reports.html.blocks import (
     Plot,
     Table,
     Verdict,
-    counted,
-    listed,
     percent,
 )
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.html.importance import FEWEST_TRIALS, MOST_LEVELS, importance
 from tunesemble.reports.html.plots import draw_choice_slice, draw_numeric_slice
 from tunesemble.reports.status import over_seeds
-from tunesemble.reports.terminal import duration, number, settings
+from tunesemble.reports.terminal import counted, duration, listed, number, settings
 
 SLICES_SHOWN = 3
 MOST_CHOICES_DRAWN = 10

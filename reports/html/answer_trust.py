@@ -1,6 +1,5 @@
 """Can I trust that?"""
 
-import math
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,18 +10,16 @@ from tunesemble.reports.html.blocks import (
     Block,
     Table,
     Verdict,
-    counted,
-    listed,
     signed,
     with_interval,
 )
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
-from tunesemble.reports.terminal import number
+from tunesemble.reports.summary import trust_facts
+from tunesemble.reports.trust import judge
 
-FEW_ROWS = 200  # an accuracy's interval is then up to 14 points wide
 GUIDE = (
-    "The search chose what looked best on dev, so dev flatters. The holdout does not, as long as nothing is "
-    "changed in response to it: each time another model is scored on it counts as an opening."
+    "The search chose what looked best on dev, so dev overestimates. The holdout does not, as long as "
+    "nothing is changed in response: each time another model is scored on it counts as an opening."
 )
 
 
@@ -52,12 +49,13 @@ def answer(evidence: Evidence) -> Answer:
 
 
 def _agreement(task: TaskEvidence) -> dict[str, Any]:
+    dev, holdout = task.dev.score, task.holdout.score if task.holdout else None
     return {
         "task": task.name,
         **with_interval("dev", task.dev),
         **with_interval("holdout", task.holdout),
-        "holdout minus dev": task.holdout and task.holdout["score"] - task.dev["score"],
-        "optimism": task.result and task.result["dev_optimism"],
+        "holdout minus dev": None if dev is None or holdout is None else holdout - dev,
+        "optimism": task.result and task.result.dev_optimism,
     }
 
 
@@ -102,49 +100,25 @@ def data_tables(facts: dict[str, Any]) -> list[Block]:
 
 
 def _openings(evidence: Evidence) -> pd.DataFrame:
-    current = evidence.selection and evidence.selection["digest"]
-    return pd.DataFrame(
-        {
+    models = {evidence.distillation.digest: "the student"} if evidence.distillation else {}
+    models |= {evidence.selection.digest: "this ensemble"} if evidence.selection else {}
+    rows: list[dict[str, Any]] = []
+    for count, opening in enumerate(evidence.openings, 1):
+        when = opening.created and f"{datetime.fromtimestamp(opening.created, UTC):%Y-%m-%d %H:%M} UTC"
+        row: dict[str, Any] = {
             "opening": count,
-            "when": f"{datetime.fromtimestamp(opening['created'], UTC):%Y-%m-%d %H:%M} UTC",
-            "model": "this ensemble" if opening["digest"] == current else "another",
-            "task": name,
-            **with_interval("holdout", scores.get("holdout")),
+            "when": when or None,
+            "model": models.get(opening.digest, "another"),
         }
-        for count, opening in enumerate(evidence.openings, 1)
         # An opening that was interrupted has no scores, but it counts.
-        for name, scores in opening.get("tasks", {None: {}}).items()
-    )
-
-
-def _shortfall(task: TaskEvidence, holdout: dict[str, Any]) -> float:
-    """How far the holdout falls short of dev, in 95% margins of their difference."""
-    margin = math.hypot(*((scores["high"] - scores["low"]) / 2 for scores in (task.dev, holdout)))
-    return task.sign * (task.dev["score"] - holdout["score"]) / (margin or math.inf)
+        rows += [
+            row | {"task": name} | with_interval("holdout", scores.holdout)
+            for name, scores in (opening.tasks or {}).items()
+        ] or [row]
+    return pd.DataFrame(rows)
 
 
 def _verdict(evidence: Evidence) -> Verdict:
-    facts, openings = evidence.folder.manifest["data"], len(evidence.openings)
-    scored = [(task, task.holdout) for task in evidence.tasks if task.holdout]
-    doubts = []
-    if absent := [task.name for task in evidence.tasks if not facts[task.name]["rows"]["holdout"]]:
-        doubts.append(f"There is no holdout for {listed(absent)}, so expect less on new data than dev says.")
-    if waiting := [t.name for t in evidence.tasks if not t.holdout and t.name not in absent]:
-        which = f" for {listed(waiting)}" if scored or absent else ""
-        doubts.append(f"Not yet: this model has not been scored on the holdout{which}, and dev flatters.")
-    for side, word in ((1, "worse"), (-1, "better")):
-        if apart := [task.name for task, holdout in scored if side * _shortfall(task, holdout) > 1]:
-            doubts.append(f"On {listed(apart)} the holdout is {word} than dev by more than luck explains.")
-    if openings > 1:
-        doubts.append(f"The holdout has been opened {openings} times; choosing among those scores flatters.")
-    lost = sum(d["rows"] for task in facts.values() for d in task["dropped"] if d["split"] != "train")
-    remarks = [f"The scores leave out {counted(lost, 'dropped row')} of dev or holdout."] if lost else []
-    if small := [(h["high"] - h["low"], task.name) for task, h in scored if h["rows"] < FEW_ROWS]:
-        width, name = max(small)
-        remarks.append(f"The holdout is small, though: the interval for {name} is {number(width)} wide.")
-    if doubts:
-        return Verdict(" ".join(doubts + remarks), "caution")
-    return Verdict(
-        " ".join(["Yes: dev and holdout agree within luck, and the holdout was opened once.", *remarks]),
-        "good",
-    )
+    facts = {t.name: trust_facts(evidence.folder, t.name, t.dev, t.holdout) for t in evidence.tasks}
+    trust = judge(facts, len(evidence.openings))
+    return Verdict(" ".join(trust.sentences), "good" if trust.answer == "yes" else "caution")

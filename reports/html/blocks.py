@@ -1,14 +1,14 @@
 """What the page is made of. Every table and plot carries its data, which is also saved as CSV."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import pandas as pd
 
+from tunesemble.core.scores import Estimate
 from tunesemble.reports.terminal import number
 
-MOST_NAMES_LISTED = 4
 MOST_CELL_CHARS = 400
 LOW, HIGH, SPREAD = " (low)", " (high)", " (sd)"
 
@@ -124,9 +124,10 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
-def with_interval(column: str, scores: Mapping[str, Any] | None) -> dict[str, float]:
-    keys = {column: "score", column + LOW: "low", column + HIGH: "high"}
-    return {name: scores[key] if scores else float("nan") for name, key in keys.items()}
+def with_interval(column: str, scores: Estimate | None) -> dict[str, float]:
+    values = (scores.score, scores.low, scores.high) if scores else (None, None, None)
+    names = column, column + LOW, column + HIGH
+    return {name: float("nan") if value is None else value for name, value in zip(names, values, strict=True)}
 
 
 def signed(value: float) -> str:
@@ -135,15 +136,3 @@ def signed(value: float) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < share < 0.01 else f"{share:.0%}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Iterable[str]) -> str:
-    """As a sentence has them: "a, b and c"."""
-    names = list(names)
-    if len(names) > MOST_NAMES_LISTED:
-        names[MOST_NAMES_LISTED - 1 :] = [f"{len(names) - MOST_NAMES_LISTED + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

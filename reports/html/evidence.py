@@ -1,23 +1,26 @@
 """What a study folder holds for the page, at whatever stage the study is. No sealed row is read."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tunesemble.core.config.task import Task
-from tunesemble.core.intervals import interval
+from tunesemble.core.intervals import why_not_measured
 from tunesemble.core.metrics import METRICS
+from tunesemble.core.scores import Estimate, Score
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.openings import read_openings
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint, Trial, leader
-from tunesemble.ensembling.ensemble import Ensemble
-from tunesemble.ensembling.selection import SELECTION
-from tunesemble.reports.html.blocks import counted, listed
-from tunesemble.reports.summary import SUMMARY, summarise
-from tunesemble.reports.terminal import number
+from tunesemble.ensembling.export.baselines import find_baselines
+from tunesemble.ensembling.export.distillation import read_distillation
+from tunesemble.ensembling.records import TaskSelection
+from tunesemble.ensembling.scores import estimate
+from tunesemble.ensembling.selection import read_selection
+from tunesemble.reports.summary import TaskSummary, read_summary, summarise
+from tunesemble.reports.terminal import counted, listed, number
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,8 @@ class TaskEvidence:
     task: Task
     trials: list[Trial]  # those with a checkpoint for this task
     members: list[Checkpoint]
-    selected: dict[str, Any] | None  # its entry in ensemble.json
-    result: dict[str, Any] | None  # its entry in the summary of that same ensemble
+    selected: TaskSelection | None  # its entry in ensemble.json
+    result: TaskSummary | None  # its entry in the summary of that same ensemble
 
     @property
     def name(self) -> str:
@@ -40,8 +43,8 @@ class TaskEvidence:
         return METRICS[self.task.metric].sign
 
     @property
-    def holdout(self) -> dict[str, Any] | None:
-        return self.result["holdout"] if self.result else None
+    def holdout(self) -> Score | None:
+        return self.result.holdout if self.result else None
 
     @cached_property
     def examples(self) -> pd.DataFrame:
@@ -53,20 +56,24 @@ class TaskEvidence:
         each = [read_predictions(self.folder, c, self.name, self.examples["key"]) for c in self.members]
         if not self.selected:
             return each[0]
-        ensemble = Ensemble.from_dict(self.selected["combiner"])
+        ensemble = self.selected.combiner
         return ensemble.scorable(ensemble.combine(np.stack(each)))
 
     @cached_property
-    def dev(self) -> dict[str, float]:
-        if self.result:
-            return {"score": self.result["dev"], **self.result["dev_interval"]}
+    def dev(self) -> Estimate:
+        return (
+            self.result.dev_estimate if self.result else estimate(self.task, self.predictions, self.examples)
+        )
+
+    @property
+    def dev_not_measured(self) -> str | None:
         labels, groups = (self.examples[column].to_numpy() for column in ("label", "group"))
-        return asdict(interval(self.task.metric, self.predictions, labels, groups))
+        return why_not_measured(self.task.metric, labels, groups, len(self.task.classes))
 
     @property
     def noise(self) -> float:
         """About one standard error of a dev score: a 95% interval is four wide."""
-        return (self.dev["high"] - self.dev["low"]) / 4
+        return self.dev.width / 4
 
     @cached_property
     def bests(self) -> list[tuple[Trial, Checkpoint]]:
@@ -79,39 +86,44 @@ class Evidence:
     def __init__(self, folder: StudyFolder) -> None:
         self.folder = folder
         # Before the trials, so that every member is among them even while the study runs.
-        self.selection, self.stored_summary = (
-            folder.storage.read_json(name) if folder.storage.exists(name) else None
-            for name in (SELECTION, SUMMARY)
-        )
+        chosen, self.stored_summary = read_selection(folder), read_summary(folder)
         self.trials = folder.trials()
-        self.openings = folder.openings()
+        self.checkpoints = {c.name: c for trial in self.trials for c in trial.checkpoints}
+        self.is_outdated = bool(chosen and not chosen.is_intact(self.checkpoints))
+        self.selection = None if self.is_outdated else chosen
+        self.openings, self.distillation = read_openings(folder.storage), read_distillation(folder)
         self.is_exported = bool(
-            self.selection
-            and self.stored_summary
-            and self.selection["digest"] == self.stored_summary["digest"]
+            self.selection and self.stored_summary and self.selection.digest == self.stored_summary.digest
         )
         self.tasks = self._trained_tasks()
 
     def _trained_tasks(self) -> list[TaskEvidence]:
-        selected, results = {}, {}
+        selected: dict[str, TaskSelection] = {}
+        results: dict[str, TaskSummary] = {}
         if self.selection:
             exported = self.stored_summary if self.is_exported else None
-            summary = exported or summarise(self.folder, self.selection, {})
-            selected, results = self.selection["tasks"], summary["tasks"]
-        checkpoints = {c.name: c for trial in self.trials for c in trial.checkpoints}
+            summary = exported or summarise(
+                self.folder, self.selection, find_baselines(self.folder, self.selection), {}
+            )
+            selected, results = self.selection.tasks, summary.tasks
         tasks = []
         for name, task in self.folder.tasks.items():
             trials = [t for t in self.trials if t.checkpoints and name in t.checkpoints[0].scores]
             if best := leader(trials, task):
                 entry = selected.get(name)
-                members = [checkpoints[member] for member in entry["members"]] if entry else [best]
+                members = [self.checkpoints[member] for member in entry.members] if entry else [best]
                 tasks.append(TaskEvidence(self.folder, task, trials, members, entry, results.get(name)))
         return tasks
 
     def notices(self) -> list[str]:
         """Why the page may not be the last word."""
         notices = []
-        if self.tasks and not self.selection:
+        if self.is_outdated:
+            notices.append(
+                "A trial that the ensemble used has been deleted, so this page describes each task's best "
+                f"checkpoint.{self._older_export()} `tunesemble export` chooses again."
+            )
+        elif self.tasks and not self.selection:
             notices.append(
                 "No ensemble has been chosen yet, so this page describes each task's best checkpoint so far. "
                 "`tunesemble run` finishes the study."
@@ -121,10 +133,18 @@ class Evidence:
                 f"The ensemble on this page has not been exported.{self._older_export()} "
                 "`tunesemble export` exports and scores it."
             )
-        elif self.stored_summary and (later := self._trained_after(self.stored_summary["created"])):
+        elif self.stored_summary and (later := self._trained_after(self.stored_summary.created)):
             notices.append(
                 f"The ensemble was chosen before the latest checkpoints of {counted(later, 'trial')}. "
                 "`tunesemble export` takes them into account."
+            )
+        if (
+            (student := self.distillation)
+            and self.stored_summary
+            and student.ensemble_digest not in (None, self.stored_summary.digest)
+        ):
+            notices.append(
+                "The model in distilled/ learnt from an earlier export. `tunesemble distill` renews it."
             )
         trained = {task.name for task in self.tasks}
         if trained and (untrained := [name for name in self.folder.tasks if name not in trained]):
@@ -138,9 +158,9 @@ class Evidence:
         if not self.stored_summary:
             return ""
         scores = [
-            f"{number(task['holdout']['score'])} on {name}"
-            for name, task in self.stored_summary["tasks"].items()
-            if task["holdout"]
+            f"{number(task.holdout.score)} on {name}"
+            for name, task in self.stored_summary.tasks.items()
+            if task.holdout and task.holdout.score is not None
         ]
         scored = f", whose holdout score is {listed(scores)}" if scores else ""
         return f" The export and summary.json hold an earlier one{scored}."

@@ -19,11 +19,11 @@ from tunesemble.reports.html import (
     answer_settings,
     answer_trust,
 )
-from tunesemble.reports.html.blocks import Answer, Block, Confusion, Plot, Verdict, counted
+from tunesemble.reports.html.blocks import Answer, Block, Confusion, Plot, Verdict
 from tunesemble.reports.html.evidence import Evidence
 from tunesemble.reports.html.plots import as_svg
 from tunesemble.reports.spreadsheet import as_csv
-from tunesemble.reports.terminal import duration
+from tunesemble.reports.terminal import counted, duration
 
 PAGE, TABLES = "report.html", "report"
 MOST_TASKS_OPEN = 4

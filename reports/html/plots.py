@@ -11,6 +11,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from tunesemble.core.scores import Estimate
 from tunesemble.reports.html.blocks import HIGH, LOW, Plot
 from tunesemble.reports.terminal import number
 
@@ -93,9 +94,10 @@ def draw_intervals(axes: Axes, rows: pd.DataFrame, label: str) -> None:
     axes.margins(x=0.1)
 
 
-def draw_cost(axes: Axes, rows: pd.DataFrame, dev: dict[str, float]) -> None:
+def draw_cost(axes: Axes, rows: pd.DataFrame, dev: Estimate) -> None:
     cost, score = "seconds for 1,000 rows", "dev"
-    axes.axhspan(dev["low"], dev["high"], color=BLUE, alpha=0.07, lw=0)
+    if dev.low is not None and dev.high is not None:
+        axes.axhspan(dev.low, dev.high, color=BLUE, alpha=0.07, lw=0)
     axes.plot(rows[cost], rows[score], "o-", color=BLUE, lw=1)
     axes.plot(rows[cost].iloc[-1], rows[score].iloc[-1], "o", color=ORANGE, markersize=8)
     for members, x, y in rows[["members", cost, score]].drop_duplicates().itertuples(index=False):

@@ -17,7 +17,7 @@ from tunesemble.core.config.recipe_rules import effective
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.records import Checkpoint, Trial
 from tunesemble.reports.status import best_scores
-from tunesemble.reports.summary import SUMMARY
+from tunesemble.reports.summary import Summary, read_summary
 from tunesemble.reports.tracking import view
 from tunesemble.reports.tracking.tracker import (
     artifact_root,
@@ -31,6 +31,7 @@ STATUSES = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 RUN_TAG = "tunesemble.run"
 MARK_TAG = "tunesemble.synced"
 STUDY = "study"
+DELETED = "deleted"
 LONGEST_VALUE = 5000
 
 
@@ -149,7 +150,18 @@ class MlflowRecord:
             if run.mark != mark and not run.deleted:  # The user's choice stands.
                 self._sync_trial(run, trial, status, mark)
                 yield
+        for key in self.runs.keys() - {STUDY, *map(_key, trials)}:
+            if (run := self.runs[key]).mark != DELETED and not run.deleted:
+                self._mark_deleted(run)
+                yield
         self._sync_study(self.runs[STUDY], trials, active)
+
+    def _mark_deleted(self, run: _Run) -> None:
+        """Its number and its files' names may by now belong to another trial."""
+        for model in self._models(run).values():
+            self._relocate(model, _located("its trial was deleted"))
+        self.client.log_batch(run.id, tags=[RunTag("state", DELETED), RunTag(MARK_TAG, DELETED)])
+        run.mark = DELETED
 
     def _create_trial(self, trial: Trial) -> _Run:
         proposal = trial.proposal
@@ -182,7 +194,8 @@ class MlflowRecord:
         metrics = {
             f"{kind}/{self.tasks[task]}": value for kind in series for task, value in series[kind].items()
         }
-        return _Model(checkpoint.name, _located(location), checkpoint.step, checkpoint.created, metrics)
+        tags = _located(location) | {"weights_sha256": checkpoint.weights_sha256}
+        return _Model(checkpoint.name, tags, checkpoint.step, checkpoint.created, metrics)
 
     def _models(self, run: _Run) -> dict[str, LoggedModel]:
         if run.models is None:
@@ -242,8 +255,8 @@ class MlflowRecord:
 
     def _sync_study(self, run: _Run, trials: list[Trial], active: bool) -> None:
         storage = self.folder.storage
-        summary = storage.read_json(SUMMARY) if storage.exists(SUMMARY) else None
-        exported = summary["created"] if summary else 0.0
+        summary = read_summary(self.folder)
+        exported = summary.created if summary else 0.0
         ended = 0.0 if active else max([exported, *map(_last_change, trials)])
         status = "RUNNING" if active else "FINISHED" if summary and ended == exported else _unexported(trials)
         # Tags, not params, since settings may change between runs and params cannot.
@@ -263,18 +276,20 @@ class MlflowRecord:
             tags |= {"export": export.tags["location"], view.DESCRIPTION: export.tags[view.DESCRIPTION]}
         self._finish(run, mark, status, ended, tags, {})
 
-    def _export(self, summary: dict[str, Any]) -> _Model:
+    def _export(self, summary: Summary) -> _Model:
         metrics = {}
-        for task, scores in summary["tasks"].items():
-            metrics[f"ensemble_dev/{self.tasks[task]}"] = scores["dev"]
-            if scores["holdout"]:
-                metrics[f"ensemble_holdout/{self.tasks[task]}"] = scores["holdout"]["score"]
+        for task, scores in summary.tasks.items():
+            if scores.dev is not None:
+                metrics[f"ensemble_dev/{self.tasks[task]}"] = scores.dev
+            if scores.holdout and scores.holdout.score is not None:
+                metrics[f"ensemble_holdout/{self.tasks[task]}"] = scores.holdout.score
         tags = {
             "location": self.folder.storage.url("export"),
+            "digest": summary.digest,
             view.DESCRIPTION: _text(view.export_description(self.folder, summary)),
         }
-        name = f"ensemble-{summary['digest'][:8]}-{summary['holdout_openings']}"
-        return _Model(name, tags, sum(summary["trials"].values()), summary["created"], metrics)
+        name = f"ensemble-{summary.digest[:8]}-{summary.holdout_openings}"
+        return _Model(name, tags, sum(summary.trials.values()), summary.created, metrics)
 
 
 def _located(location: str) -> dict[str, str]:

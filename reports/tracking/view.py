@@ -2,10 +2,10 @@
 
 import json
 import re
-from typing import Any
 
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.reports.terminal import number, ranged
+from tunesemble.reports.summary import Summary
+from tunesemble.reports.terminal import number, ranged, score_notes
 
 STUDY_TAG = "tunesemble.study"
 DESCRIPTION = "mlflow.note.content"
@@ -63,14 +63,15 @@ def saved_view(folder: StudyFolder) -> tuple[str, str]:
     return f"mlflow.sharedViewState.{folder.manifest['id']}", json.dumps(view, ensure_ascii=False)
 
 
-def export_description(folder: StudyFolder, summary: dict[str, Any]) -> str:
+def export_description(folder: StudyFolder, summary: Summary) -> str:
     """Markdown, for the study's run and the export's model."""
     keys, export = task_keys(folder), folder.storage.url("export")
     scores = (
-        f"- {keys[name]}: {task['metric']} {number(task['dev'])} on dev, out of fold"
-        + (f"; {ranged(task['holdout'])} on the holdout" if task["holdout"] else "")
-        + f". Members: {', '.join(task['weights'])}"
-        for name, task in summary["tasks"].items()
+        f"- {keys[name]}: {task.metric} {number(task.dev)} on dev, out of fold"
+        + (f"; {ranged(task.holdout)} on the holdout" if task.holdout else "")
+        + f". Members: {', '.join(task.weights)}"
+        + "".join(f"\n  - {note}" for note in score_notes(task.dev_not_measured, task.holdout))
+        for name, task in summary.tasks.items()
     )
     opening = f"Exported to `{export}`. Open it with `tunesemble.load` or `mlflow.pyfunc.load_model`.\n"
     return "\n".join([opening, *scores])

@@ -2,16 +2,20 @@
 
 from typing import Any
 
+from tunesemble.core.scores import Comparison, Score
 from tunesemble.reports.terminal import ranged, say
 
 
 def show(result: dict[str, Any]) -> None:
+    score = Score.model_validate(result)
     skipped = f"; {result['skipped']} without a label or text were skipped" if result["skipped"] else ""
     if result["unknown_classes"]:
         skipped += f"; {result['unknown_classes']} of classes that were not in training were left out"
-    say(f"{result['metric']} {ranged(result)} on {result['rows']} rows{skipped}")
+    say(f"{result['metric']} {ranged(score)} on {result['rows']} rows{skipped}")
+    if score.not_measured:
+        say(f"The reason: {score.not_measured}.")
+    if score.note:
+        say(f"Note that {score.note}.")
     if "against" in result:
-        say(
-            f"the other export: {ranged(result['against'])}; "
-            f"gain over it: {ranged(result['against']['gain'], '+')}"
-        )
+        other = Comparison.model_validate(result["against"])
+        say(f"the other export: {ranged(other)}; gain over it: {ranged(other.gain, '+')}")

@@ -1,49 +1,49 @@
 """What `run` and `export` print."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from tunesemble.ensembling.export.baselines import BASELINES, title_of
+from tunesemble.reports.summary import Summary, TaskSummary, against_baselines
 from tunesemble.reports.terminal import (
     dropped_rows,
     number,
     opened_times,
     ranged,
     say,
+    score_notes,
     show_table,
     trial_counts,
 )
 
 
-def show(summary: dict[str, Any]) -> None:
-    rows = []
-    for name, task in summary["tasks"].items():
-        members = f"{task['combiner']} of {task['members']}"
-        rows.append(
-            [
-                f"{name} ({task['metric']})",
-                members,
-                ranged({"score": task["dev"], **task["dev_interval"]}),
-                ranged(task["holdout"]),
-                "",
-            ]
-        )
-        for key, title in (("best_single", "best single"), ("first_trial", "first trial, dev in sample")):
-            baseline = task[key]
-            holdout = baseline["holdout_interval"] and {
-                "score": baseline["holdout"],
-                **baseline["holdout_interval"],
-            }
-            rows.append(
-                [
-                    "",
-                    title,
-                    number(baseline["dev"]),
-                    ranged(holdout),
-                    ranged(baseline["holdout_gain"], "+"),
-                ]
-            )
-    show_table(["task", "model", "dev, out of fold", "holdout (95%)", "ensemble's gain"], rows)
-    for name, task in summary["tasks"].items():
-        for dropped in task["dropped"]:
-            say(f"{name}: {dropped_rows(dropped)}, and are in no score.")
-    unfinished = {"unfinished": count} if (count := summary["unfinished_trials"]) else {}
-    say(f"{trial_counts(summary['trials'] | unfinished)}. {opened_times(summary['holdout_openings'])}")
+def show(result: dict[str, Any]) -> None:
+    summary = Summary.model_validate(result)
+    show_table(
+        ["task", "model", "dev, out of fold", "holdout (95%)", "ensemble's gain"],
+        (row for name, task in summary.tasks.items() for row in _rows(name, task)),
+    )
+    for name, task in summary.tasks.items():
+        for note in score_notes(task.dev_not_measured, task.holdout):
+            say(f"{name}: {note}")
+        for dropped in task.dropped:
+            say(f"{name}: {dropped_rows(dropped.to_dict())}, and are in no score.")
+    if standing := against_baselines(summary.tasks):
+        say(f"Is the ensemble worth it? {' '.join(standing)}")
+    if summary.trust:
+        say(f"Can I trust the scores? {' '.join(summary.trust.sentences)}")
+    unfinished = {"unfinished": summary.unfinished_trials} if summary.unfinished_trials else {}
+    say(f"{trial_counts(summary.trials | unfinished)}. {opened_times(summary.holdout_openings)}")
+
+
+def _rows(name: str, task: TaskSummary) -> Iterator[list[str]]:
+    model = f"{task.combiner} of {task.members}"
+    yield [f"{name} ({task.metric})", model, ranged(task.dev_estimate), ranged(task.holdout), ""]
+    for key, baseline in task.baselines.items():
+        yield [
+            "",
+            title_of(key) + (", dev in sample" if BASELINES[key].dev_in_sample else ""),
+            number(baseline.dev),
+            ranged(baseline.holdout_estimate),
+            ranged(baseline.holdout_gain, "+"),
+        ]

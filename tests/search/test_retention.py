@@ -10,7 +10,8 @@ from support.studies import write_study
 import tunesemble
 from tunesemble.core.store.records import first_baseline, kept_checkpoints, leader
 from tunesemble.core.training.trial import run_trial
-from tunesemble.ensembling.selection import members_of, needed_checkpoints
+from tunesemble.ensembling.records import Selection
+from tunesemble.ensembling.selection import needed_checkpoints
 from tunesemble.search.retention import enforce_budget
 
 
@@ -42,7 +43,7 @@ def enforce(folder):
 def test_weights_fit_the_budget_and_all_else_stays(study, out):
     budget, others = size(out) * 6 // 10, {*out.glob("trials/*/*.json"), *out.glob("trials/*/*.parquet")}
     folder = open_folder(study, out, search__disk=budget)
-    members = members_of(tunesemble.ensemble(out, combiner="greedy"))
+    members = Selection.model_validate(tunesemble.ensemble(out, combiner="greedy")).members
     (out / "ensemble.json").unlink()
     enforce(folder)
     assert 0.7 * budget < size(out) <= budget

@@ -11,10 +11,13 @@ from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import checkpoint_file
 from tunesemble.core.store.folder_setup import set_up
+from tunesemble.core.store.openings import Opening, TaskScores, record_opening
 from tunesemble.core.store.predictions import write_predictions
 from tunesemble.core.store.records import Checkpoint, Outcome, Proposal, next_number
 from tunesemble.core.store.storage import Storage
-from tunesemble.ensembling.selection import SELECTION, choose
+from tunesemble.ensembling.export.baselines import find_baselines
+from tunesemble.ensembling.scores import compared, scored
+from tunesemble.ensembling.selection import freeze_ensemble
 from tunesemble.reports.summary import SUMMARY, summarise
 
 ARCHITECTURE = Architecture(
@@ -114,30 +117,23 @@ def add_trials(folder, recipes, skill=lambda recipe: 2.0, state="complete", step
 
 
 def freeze(folder, **settings):
-    selection = choose(folder, folder.study.ensemble.model_copy(update=settings))
-    folder.storage.write_json(SELECTION, selection)
-    return selection
+    return freeze_ensemble(folder, folder.study.ensemble.model_copy(update=settings))
 
 
 def finish(folder, skill=3.0, **settings):
     """Chooses an ensemble and invents an opening in which it has this skill, and its baselines half."""
-    from tunesemble.ensembling.scores import compared, scored
-
     selection, scores, random = freeze(folder, **settings), {}, np.random.default_rng(0)
-    for name in selection["tasks"]:
+    baselines = find_baselines(folder, selection)
+    for name in selection.tasks:
         if folder.manifest["data"][name]["rows"]["holdout"]:
-            known, rows = folder.tasks[name], folder.examples(name, "train")
+            known = folder.tasks[name]
+            rows = folder.storage.read_table(f"sealed/{folder.place(name)}-holdout.parquet")
             ours, theirs = (predict(known, rows["label"].to_numpy(), s, random) for s in (skill, skill / 2))
-            baseline = compared(known, ours, theirs, rows).to_dict()
-            scores[name] = {
-                "holdout": scored(known, ours, rows).to_dict(),
-                "best_single": baseline,
-                "first_trial": baseline,
-            }
+            comparisons = dict.fromkeys(baselines[name], compared(known, ours, theirs, rows))
+            scores[name] = TaskScores(holdout=scored(known, ours, rows), baselines=comparisons)
     if scores:
-        opening = {"digest": selection["digest"], "created": 0, "tasks": scores}
-        folder.storage.write_json(f"openings/{len(folder.openings()):04d}.json", opening)
-    folder.storage.write_json(SUMMARY, summarise(folder, selection, scores))
+        record_opening(folder.storage, Opening(digest=selection.digest, created=1, tasks=scores))
+    folder.storage.write_json(SUMMARY, summarise(folder, selection, baselines, scores).to_dict())
     return folder
 
 

@@ -11,10 +11,10 @@ import uuid
 from html import unescape
 from urllib.parse import unquote
 
-import made_up_study as made_up
 import numpy as np
 import pandas as pd
 import pytest
+from support import made_up_study as made_up
 from support.made_up_study import add_trials, finish, random_recipes, start, table, task
 
 from tunesemble.core.config.dimensions import Choices, Range
@@ -109,7 +109,7 @@ def test_each_stage_of_a_study(bucket, no_plots):
     report = Report(add_trials(folder, [{"tasks": ["topic"]}], state="unfinished", steps=[0.5]))
     assert "No ensemble has been chosen" in report.notices
     assert "No trial has a checkpoint for score" in report.notices
-    assert report.verdicts[0].startswith("On dev, which flatters")
+    assert report.verdicts[0].startswith("On dev, which overestimates")
     assert report.verdicts[1].startswith("Not yet")
     assert "2 trials failed" in report.verdicts[4]
 
@@ -141,10 +141,10 @@ def test_tables_of_an_earlier_report_go(tmp_path, no_plots):
 
 
 def test_trust_follows_the_figures(bucket):
-    folder = add_trials(start(bucket, {"topic": task(table(["a", "b", "c"]))}), random_recipes(3))
+    folder = add_trials(start(bucket, {"topic": task(table(["a", "b", "c"], 2000))}), random_recipes(3))
     assert verdict(answer_trust, finish(folder, skill=2, max_members=1)).startswith("Yes")
     doubt = verdict(answer_trust, finish(folder, skill=0))
-    assert "On topic the holdout is worse than dev" in doubt
+    assert "On topic, the holdout is worse than dev" in doubt
     assert "opened 2 times" in doubt
 
 
@@ -162,7 +162,7 @@ def test_no_holdout_and_a_model_that_guesses(bucket, no_plots):
     folder = start(bucket, {"topic": task(table(["a", "a", "a", "b"]))}, split={"holdout": 0})
     report = Report(finish(add_trials(folder, random_recipes(2), lambda _: 0)))
     assert "On topic it is not clearly better than guessing" in report.verdicts[0]
-    assert report.verdicts[1].startswith("There is no holdout for topic")
+    assert report.verdicts[1].startswith("No. On topic, there is no holdout")
 
 
 def test_overlaps_and_dropped_rows(bucket, no_plots):
@@ -171,7 +171,6 @@ def test_overlaps_and_dropped_rows(bucket, no_plots):
     report = Report(add_trials(start(bucket, {"topic": task(train, dev=dev)}), [{}]))
     assert report.table("overlaps").to_numpy().tolist() == [["topic", "train and dev", 7]]
     assert report.table("dropped")[["split", "rows"]].to_numpy().tolist() == [["train", 7], ["dev", 1]]
-    assert "leave out 1 dropped row of dev or holdout" in report.verdicts[1]
 
 
 def test_the_setting_that_mattered_and_its_edge(bucket):
