@@ -1,6 +1,7 @@
 """CSV, TSV and their kin."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 
@@ -56,7 +57,7 @@ class DelimitedTable:
                 # With no header to go by, a short row may be the whole one and the others cut in pieces.
                 is_short = not header.line and len(cells) < width and not is_empty(cells)
                 if is_short or (len(cells) > width and not is_empty(cells[width:])):
-                    raise InputError(f"{self.name}, line {line}: {_why_uneven(cells, header, width, quotes)}")
+                    raise self._fault(line, header, _why_uneven(cells, header, width, quotes))
                 yield line, cells
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
@@ -64,7 +65,21 @@ class DelimitedTable:
                 cause = f"a field is {TOO_LONG}, or a quote is unclosed."
             else:
                 cause = 'a quote is unclosed or stray. Quote the whole value, and write " inside it as "".'
-            raise InputError(f"{self.name}, line {line}: {cause} {AS_TEXT}") from None
+            raise self._fault(line, header, f"{cause} {AS_TEXT}") from None
+
+    def _fault(self, line: int, header: Header, cause: str) -> InputError:
+        """In a file that is quoted with single quotes, any other fault is only a symptom."""
+        mark = re.escape(header.delimiter)
+        single_quoted = re.compile(f"(^|{mark})'[^'{mark}]*{mark}[^']*'({mark}|$)")
+        for number, text in enumerate(self.text.lines(), 1):
+            cells = split_line(text, header.delimiter) or []
+            if single_quoted.search(text) and len(cells) > len(header.cells):
+                return InputError(
+                    f"{self.name}, line {number}: a value is in single quotes, but only double quotes "
+                    f"enclose one. Save the file again, as pandas.read_csv(FILE, sep={header.delimiter!r}, "
+                    'quotechar="\'").to_csv(NEW, index=False) does.'
+                )
+        return InputError(f"{self.name}, line {line}: {cause}")
 
     def _advice(self, header: Header, columns: Columns) -> str:
         """For when a wanted column is missing."""
@@ -100,11 +115,7 @@ class DelimitedTable:
 
 def _why_uneven(cells: list[str], header: Header, width: int, quotes: bool) -> str:
     remedy = f"Put double quotes around a value that contains {header.delimiter!r}."
-    if any(c.startswith("'") and not c.endswith("'") for c in cells) and any(c.endswith("'") for c in cells):
-        remedy = (
-            f"A value is in single quotes, which do not enclose a {header.delimiter!r}. Use double quotes."
-        )
-    elif not quotes:
+    if not quotes:
         remedy = f"Quotes are being read as text, so no value can contain {header.delimiter!r}."
     if not header.line:
         return f"{len(cells)} fields, but other rows have {width}. {remedy}"

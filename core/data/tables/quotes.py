@@ -128,7 +128,6 @@ def _doubt_in_one_column(text: TextFile, header: Header) -> _Record | None:
         elif len(record.lines) == 1:
             has_escapes |= has_marks
         else:
-            has_escapes |= '"' in record.cells[0]
             first_doubt = first_doubt or record
     return None if has_escapes and not has_bare_marks else first_doubt
 

@@ -197,7 +197,7 @@ def test_a_dataframe_may_keep_its_ids_in_the_index_and_is_left_alone():
         ('[{"id":1,"text":"a","label":1},{"text":["b"]}]', "item 2: 'text' holds a list"),
         ('{\n "train": [\n  ["a", "x"]\n ],\n "n": 1\n}', r"nested under \['train'\]"),
         ('{"train": [["a", "x"]], "dev": [["b", "y"]]}', r"nested under \['train', 'dev'\]"),
-        ("id;text;label\n1;'a; b';x\n", "line 2: .*single quotes"),
+        ("id;text;label\n1;\"Hi\" you;x\n2;'a; b';x\n", "line 3: .*single quotes"),
         ("id,label,text,,\n1,x,a,,\n2,y,Hi, you,\n", "line 3: 'you' is in a column with no name"),
         ("id,label,text,Unnamed: 3\n1,x,a,\n2,y,Hi, you\n", "line 3: 'you' is in a column with no name"),
         ("__label__a one, two\n__label__b three, four\n", "fastText"),
