@@ -18,6 +18,7 @@ from tunesemble.core.data.tables.header import (
     guess_header,
     split_line,
 )
+from tunesemble.core.data.tables.json_records import is_json
 from tunesemble.core.data.tables.quotes import AS_TEXT, uses_quotes
 from tunesemble.core.data.tables.rows import Record, TextFile, data_rows, is_empty, to_chunks
 from tunesemble.core.errors import InputError
@@ -102,6 +103,8 @@ class DelimitedTable:
     def _why_one_column(self) -> str:
         if self._is_fasttext():
             return f"this is fastText's format, with only a space after each __label__. {_ADD_TABS}"
+        if is_json(self.text.head[1:]):
+            return "line 1 is not part of the JSON below it. Remove that line, and any like it at the end."
         firsts = [words[0] for line in self.text.head if len(words := line.split(maxsplit=1)) > 1]
         is_coded = not any(word.isalpha() and not word.isupper() for word in firsts)
         if firsts and is_coded and 2 * len(set(firsts)) < len(firsts):

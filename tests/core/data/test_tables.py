@@ -202,6 +202,7 @@ def test_a_dataframe_may_keep_its_ids_in_the_index_and_is_left_alone():
         ("id,label,text,Unnamed: 3\n1,x,a,\n2,y,Hi, you\n", "line 3: 'you' is in a column with no name"),
         ("__label__a one, two\n__label__b three, four\n", "fastText"),
         ("NUM:date when\n" * 3, "starts with a label such as 'NUM:date'"),
+        ('```json\n[\n {\n  "id": 1\n }\n]\n```', "line 1 is not part of the JSON"),
         ("some words\nother words\n", "separate files"),
         ("1,some words,x\n2,other words,x\n", "seems to have no header"),
         (b"PK\x03\x04", "cannot be read as a workbook"),
