@@ -43,6 +43,10 @@ REVIEWS = [
     "We all thought the {product} was {opinion}.",
     "They said the {product} was {hearsay}, but it is {opinion}.",
 ]
+# Without these, most reviews would be one word from another, and the holdout could be answered from memory.
+DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Irene", "Jack", "Kate", "Leo"]
+TOWNS = ["Boston", "Dublin", "Leeds", "London", "Madrid", "Oslo", "Paris", "Rome", "Sydney", "Toronto"]
 
 SKILLS = ["chess", "piano", "French", "cooking", "swimming", "drawing", "tennis", "guitar", "algebra", "yoga"]
 QUESTIONS = [  # each list words one question in several ways
@@ -66,6 +70,7 @@ def review(rng: random.Random) -> Row:
     text = rng.choice(REVIEWS).format(
         product=rng.choice(PRODUCTS), opinion=rng.choice(OPINIONS[label]), hearsay=rng.choice(OPINIONS[other])
     )
+    text = f"{rng.choice(NAMES)}, {rng.choice(TOWNS)}, {rng.choice(DAYS)}: {text}"
     return (text,), other if rng.random() < WRONG_LABELS else label
 
 

@@ -41,10 +41,9 @@ MOST_COPIES, MOST_COPIES_SHARE = 50, 0.25
 
 
 def read_labelled(
-    source: Source, task: Task, reading: ReadOptions | str = DEFAULT_READING
+    source: Source, task: Task, reading: ReadOptions = DEFAULT_READING
 ) -> tuple[pd.DataFrame, int, int]:
     """The examples in file order, and two counts: blank rows left out, and rows of unknown classes."""
-    reading = ReadOptions(reading) if isinstance(reading, str) else reading
     rows = read_rows(source, task, reading, labelled=True)
     name = source_name(source)
     missing: Collection[str] | None = task.missing
@@ -66,10 +65,9 @@ def count_unknown(examples: pd.DataFrame, task: Task) -> int:
 
 
 def stream_unlabelled(
-    source: Source, task: Task, reading: ReadOptions | str = DEFAULT_READING, chunk_rows: int = CHUNK_ROWS
+    source: Source, task: Task, reading: ReadOptions = DEFAULT_READING, chunk_rows: int = CHUNK_ROWS
 ) -> Iterator[pd.DataFrame]:
     """The id and text of every row, in input order, at most `chunk_rows` at a time."""
-    reading = ReadOptions(reading) if isinstance(reading, str) else reading
     columns = Columns(task.text, [task.id] if task.id else [], numbered=True)
     for table in read_chunks(source, columns, reading, chunk_rows):
         yield _ids_and_texts(table, task).reset_index(drop=True)

@@ -40,11 +40,12 @@ def _lists(labels: set[str]) -> list[str]:
 def _are_decimals(numbers: list[str], labels: set[str]) -> bool:
     pairs = [tuple(number.split(",")) for number in numbers]
     wholes, fractions = map(set, zip(*pairs, strict=True))
+    has_two_spellings = "0" in labels and any(whole in labels for whole, fraction in pairs if fraction == "0")
     # No list names a class twice or writes it 05, and lists draw both their parts from one set of classes.
     return (
         any(whole == fraction or re.fullmatch(r"0.+|.{3,}", fraction) for whole, fraction in pairs)
-        or {fraction.rstrip("0") for fraction in fractions} <= COMMON_FRACTIONS
-        or ((wholes == {"0"} or len(pairs) > 3) and not (fractions - {"0"}) & (wholes | labels))
+        or ({fraction.rstrip("0") for fraction in fractions} <= COMMON_FRACTIONS and not has_two_spellings)
+        or ((wholes == {"0"} or len(pairs) > 3) and not fractions & (wholes - {"0"} | labels))
     )
 
 
