@@ -87,19 +87,24 @@ class NearCopies:
         sets = shared.get_indexer(hashes)
         return cls(sets[sets >= 0], owners[sets >= 0], pd.Index(rows["example"]))
 
-    def clusters(self, largest_set: int) -> pd.Series:
-        """By example, a number shared with its near copies and with theirs. Larger sets join none."""
+    def clusters(self, limit: int) -> pd.Series:
+        """By example, a number shared with its near copies and with theirs, `limit` examples at most."""
         from scipy.sparse import coo_array
         from scipy.sparse.csgraph import connected_components
 
-        count = len(self.examples)
-        is_small = (np.bincount(self.sets) <= largest_set)[self.sets]
-        sets, members = self.sets[is_small], self.members[is_small]
-        one_member = np.zeros(len(self.sets), np.int32)
+        count, sets, members = len(self.examples), self.sets, self.members
+        one_member = np.zeros(len(sets), np.int32)
         one_member[sets] = members
-        links = np.ones(len(sets), bool), (members, one_member[sets])
-        _, numbers = connected_components(coo_array(links, (count, count)), directed=False)
-        return pd.Series(numbers, self.examples)
+        sizes = np.bincount(sets)[sets]
+        kept = sizes <= limit
+        # A cluster that is too large is tried again without its largest sets, which are common phrasings.
+        while True:
+            links = np.ones(kept.sum(), bool), (members[kept], one_member[sets[kept]])
+            _, numbers = connected_components(coo_array(links, (count, count)), directed=False)
+            too_large = kept & (np.bincount(numbers) > limit)[numbers[members]]
+            if not too_large.any():
+                return pd.Series(numbers, self.examples)
+            kept &= ~too_large | (sizes <= sizes[too_large].max() // 2)
 
     def of(self, examples: pd.Series) -> pd.Index:
         """The examples that are in a set with one of these."""

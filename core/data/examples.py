@@ -128,7 +128,7 @@ def join_near_copies(frames: Sequence[pd.DataFrame], near: NearCopies, classes: 
     """Gives near copies in these frames one `cluster`. `classes` counts each frame's classes."""
     numbers = near.clusters(MOST_CLUSTERED_EXAMPLES)
     numbers = numbers[numbers.index.isin(pd.concat(rows["example"] for rows in frames))]
-    joined = numbers[numbers.groupby(numbers).transform("size").between(2, MOST_CLUSTERED_EXAMPLES)]
+    joined = numbers[numbers.duplicated(keep=False)]
     for rows, count in zip(frames, classes, strict=True):
         # Data with about one template to a class could not be split, or only with whole classes set aside.
         own = joined[joined.index.isin(rows["example"])]

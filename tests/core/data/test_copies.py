@@ -91,6 +91,16 @@ def test_a_template_is_no_giant_group(template):
     assert (len(data.train), data.facts["near_copies"]) == (150, {"dev": 30, "holdout": 20})
 
 
+def test_near_copies_stay_together_within_a_chain_that_is_too_long_to_group(groups):
+    rng = random.Random(0)
+    words, texts = sentence(rng).split(), []
+    for step in range(8):  # Eight texts differ in one place, and the next eight go on from the last.
+        for _ in range(8):
+            words[step] = sentence(rng, 1)
+            texts.append(" ".join(words))
+    assert 4 < groups([*texts, *(f"{text} thanks" for text in texts)]) <= len(texts)
+
+
 def test_classes_of_one_template_each_can_still_be_split():
     rng = random.Random(0)
     stems = [sentence(rng) for _ in range(40)]
