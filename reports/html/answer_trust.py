@@ -68,6 +68,8 @@ def data_tables(facts: dict[str, Any]) -> list[Block]:
             "duplicates": sum(task["duplicates"].values()),
             "conflicts": sum(task["conflicts"].values()),
         }
+        # A study of format 1 did not count them.
+        | ({"near copies": sum(task["near_copies"].values())} if "near_copies" in task else {})
         for name, task in facts.items()
     ]
     overlaps = [
@@ -83,7 +85,7 @@ def data_tables(facts: dict[str, Any]) -> list[Block]:
     ]
     note = (
         "Skipped rows had no label or no text. Duplicates repeat a text within a split, and conflicts are "
-        "texts with more than one label."
+        "texts with more than one label. Near copies are dev and holdout rows much like a training row."
         + ("" if overlaps else " No example was in two of a task's files.")
         + ("" if dropped else " No row was dropped.")
     )

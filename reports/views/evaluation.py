@@ -10,7 +10,7 @@ def show(result: dict[str, Any]) -> None:
     score = Score.model_validate(result)
     skipped = f"; {result['skipped']} without a label or text were skipped" if result["skipped"] else ""
     if result["unknown_classes"]:
-        skipped += f"; {result['unknown_classes']} of classes that were not in training were left out"
+        skipped += f"; {result['unknown_classes']} have a class that training lacked, and count as wrong"
     say(f"{result['metric']} {ranged(score)} on {result['rows']} rows{skipped}")
     if score.not_measured:
         say(f"The reason: {score.not_measured}.")

@@ -51,6 +51,15 @@ def test_the_export_reads_labels_as_it_did_in_training(old):
     assert model.evaluate(old / "match.csv", "match")["rows"] == 90  # `None` is no label.
 
 
+def test_rows_of_a_new_class_count_as_wrong(old):
+    model, rows = tunesemble.load(old / "study"), pd.read_csv(old / "topic.csv")
+    rows.loc[:3, "label"] = "music"
+    result = model.evaluate(rows, "topic")
+    assert (result["rows"], result["unknown_classes"]) == (125, 4)
+    right = model.predict(rows, "topic")["prediction"] == rows["label"]
+    assert result["score"] == pytest.approx(right.mean())
+
+
 def test_the_study_keeps_its_split_and_labels_but_refuses_other_data(old):
     def check(out="study", **changes):
         return tunesemble.check(old / "study.yaml", out=old / out, set=changes)["tasks"]
