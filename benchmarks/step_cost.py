@@ -22,6 +22,7 @@ from tunesemble.core.config.study_file import load_study
 from tunesemble.core.data.dataset import prepare
 from tunesemble.core.data.tokens import Encoded, Tokenizer
 from tunesemble.core.hardware import best_device, compute_dtype
+from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.training.trainer import Trainer
@@ -42,7 +43,9 @@ METHODS: dict[str, tuple[dict[str, Any], float | None]] = {
 
 class Runner:
     def __init__(self, spec: ModelSpec, data: list[Encoded]) -> None:
-        self.trainer = Trainer(spec, find_pretrained(spec.recipe.encoder), data, best_device())
+        self.trainer = Trainer(
+            spec, initial_weights(spec, find_pretrained(spec.recipe.encoder)), data, best_device()
+        )
         self.steps = len(spec.tasks) // len(self.trainer.plan[0])
 
     def train(self, turn: int) -> None:

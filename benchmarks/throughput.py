@@ -52,6 +52,7 @@ class Work:
 def ours(spec: ModelSpec, dataset: Dataset) -> Contender:
     from tunesemble.core.data.tokens import Encoded, load_tokenizer
     from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
+    from tunesemble.core.models.model import initial_weights
     from tunesemble.core.models.pretrained import find_pretrained
     from tunesemble.core.training.trainer import Trainer
 
@@ -63,7 +64,10 @@ def ours(spec: ModelSpec, dataset: Dataset) -> Contender:
 
     splits = [dataset.tasks[task.name].train for task in spec.tasks]
     trainer = Trainer(
-        spec, pretrained, [Encoded(sides(s), s["label"].to_numpy()) for s in splits], best_device()
+        spec,
+        initial_weights(spec, pretrained),
+        [Encoded(sides(s), s["label"].to_numpy()) for s in splits],
+        best_device(),
     )
 
     def step() -> int:

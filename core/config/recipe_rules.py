@@ -70,6 +70,12 @@ def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architec
                 f"recipe: frozen with pairs: cosine leaves nothing to train for {task.name!r}. "
                 "Add an adapter, or use cross or concat."
             )
+        unscaled = not task.classes and (recipe.loss_scaling, recipe.cosine.loss) == ("none", "standard")
+        if unscaled and max(task.low - 1, -1 - task.high) > task.high - task.low:
+            raise InputError(
+                f"recipe: loss_scaling: none compares a cosine, from -1 to 1, with the labels of "
+                f"{task.name!r}, which run from {task.low:.12g} to {task.high:.12g}. Use labels_unit."
+            )
     for key, plain in (("surgery", "none"), ("task_weighting", "fixed")):
         if getattr(recipe, key) != plain and not tasks_compete(recipe, trained):
             raise InputError(f"recipe: {key}: {getattr(recipe, key)} needs {COMPETITION}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,6 +21,13 @@ class Head(nn.Module):
     def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
         super().__init__()
         self.task, self.recipe = task, recipe
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """Labels as `loss` takes them.
+
+        Scores are rescaled here, in float64, because float32 cannot tell apart values such as timestamps.
+        """
+        return labels
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         """[rows]"""
@@ -79,8 +87,11 @@ class LinearScore(Head):
     def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
         return self.dense(_side_by_side(pooled, dropout))[:, 0]
 
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        return (labels - self.task.mean) / self.task.std
+
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        return (output - (labels - self.task.mean) / self.task.std).square()
+        return (output - labels).square()
 
     def predict(self, output: Tensor) -> Tensor:
         return output * self.task.std + self.task.mean
@@ -96,37 +107,39 @@ class CosineClasses(ClassHead):
         return _two_classes(self.SLOPE * (_cosine(pooled) - self.midpoint)[:, None])
 
 
-# name -> (cosine, low, high) -> (the output, what the lowest and the highest label become)
-SCALINGS: dict[str, Callable[[Tensor, float, float], tuple[Tensor, float, float]]] = {
-    "none": lambda cos, low, high: (cos, low, high),
-    "stretch": lambda cos, low, high: (low + (high - low) * cos, low, high),
-    "sigmoid": lambda cos, low, high: (low + (high - low) * cos.sigmoid(), low, high),
-    "shift": lambda cos, low, high: (low + (high - low) * (cos + 1) / 2, low, high),
-    "labels_signed": lambda cos, low, high: (cos, -1.0, 1.0),
-    "labels_unit": lambda cos, low, high: (cos, 0.0, 1.0),
+# name -> (cosine, low, high) -> (the prediction as a share of the labels' range, that range in the loss)
+SCALINGS: dict[str, Callable[[Tensor, float, float], tuple[Tensor, float]]] = {
+    "none": lambda cos, low, high: ((cos - low) / (high - low), high - low),
+    "stretch": lambda cos, low, high: (cos, high - low),
+    "sigmoid": lambda cos, low, high: (cos.sigmoid(), high - low),
+    "shift": lambda cos, low, high: ((cos + 1) / 2, high - low),
+    "labels_signed": lambda cos, low, high: ((cos + 1) / 2, 2.0),
+    "labels_unit": lambda cos, low, high: (cos, 1.0),
 }
 
 
 class CosineScore(Head):
     """The output is the bare cosine; the loss scaling says how it is compared with labels."""
 
-    def _scale(self, cos: Tensor) -> tuple[Tensor, float, float]:
+    def _scale(self, cos: Tensor) -> tuple[Tensor, float]:
         return SCALINGS[self.recipe.loss_scaling](cos, self.task.low, self.task.high)
 
     def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
         return _cosine(pooled)
 
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        return (labels - self.task.low) / (self.task.high - self.task.low)
+
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        scaled, bottom, top = self._scale(output)
-        share = (labels - self.task.low) / (self.task.high - self.task.low)
-        return (scaled - (bottom + share * (top - bottom))).square()
+        share, span = self._scale(output)
+        return (span * (share - labels)).square()
 
     def divergence(self, output: Tensor, other: Tensor) -> Tensor:
-        return F.mse_loss(self._scale(output)[0], self._scale(other)[0])
+        share, span = self._scale(output)
+        return (span * (share - self._scale(other)[0])).square().mean()
 
     def predict(self, output: Tensor) -> Tensor:
-        scaled, bottom, top = self._scale(output)
-        return self.task.low + (scaled - bottom) / (top - bottom) * (self.task.high - self.task.low)
+        return self.task.low + self._scale(output)[0] * (self.task.high - self.task.low)
 
 
 def _embedding_loss(cos: Tensor, alike: Tensor, margin: float) -> Tensor:
@@ -146,13 +159,12 @@ class EmbeddingClasses(CosineClasses):
 class EmbeddingScore(CosineScore):
     """Labels above the middle of their range count as alike. The margin stands for the lowest label."""
 
-    def _scale(self, cos: Tensor) -> tuple[Tensor, float, float]:
-        return cos, self.recipe.cosine.margin, 1.0
+    def _scale(self, cos: Tensor) -> tuple[Tensor, float]:
+        margin = self.recipe.cosine.margin
+        return (cos - margin) / (1 - margin), 1 - margin
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        return _embedding_loss(
-            output, labels > (self.task.low + self.task.high) / 2, self.recipe.cosine.margin
-        )
+        return _embedding_loss(output, labels > 0.5, self.recipe.cosine.margin)
 
 
 # (how the vectors are scored, the task's kind)

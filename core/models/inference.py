@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tunesemble.core.data.tokens import Sequences
 from tunesemble.core.hardware import compute_dtype, to_device
-from tunesemble.core.models.minbert.packing import WIDTH_STEP, pack
+from tunesemble.core.models.backbone import WIDTH_STEP
 from tunesemble.core.models.model import Model
 from tunesemble.core.models.spec import ModelSpec
 
@@ -43,9 +43,8 @@ def pool_all(model: Model, task: int, sides: Sequence[Sequences]) -> Tensor:
             alike = np.flatnonzero(widths == width)
             size = max(1, budget // width)
             for rows in np.split(alike, range(size, len(alike), size)):
-                vectors[to_device(rows, device)] = model.pool(
-                    task, pack([side], rows, device, share_rows=False)
-                )
+                inputs = model.encoder.collate([side], rows, device, share_rows=False)
+                vectors[to_device(rows, device)] = model.pool(task, inputs)
     return pooled
 
 

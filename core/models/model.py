@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.task import Task
 from tunesemble.core.models.adapters import ADAPTERS, Adapter
+from tunesemble.core.models.backbone import Backbone, Collated, Role
 from tunesemble.core.models.heads import Head, build_head
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
 from tunesemble.core.models.minbert.encoder import Encoder
-from tunesemble.core.models.minbert.packing import Packed
-from tunesemble.core.models.minbert.pretrained_weights import read_encoder_weights
 from tunesemble.core.models.pretrained import Pretrained
 from tunesemble.core.models.spec import ModelSpec
+
+# The name of `Backbone.words` among a model's weights.
+WORDS = "encoder.words"
 
 
 class Model(nn.Module):
@@ -25,44 +27,42 @@ class Model(nn.Module):
         super().__init__()
         recipe, architecture = spec.recipe, spec.architecture
         self.spec = spec
-        self.encoder = Encoder(architecture, with_pooler=recipe.pooling == "pooler")
+        self.encoder: Backbone = Encoder(architecture, with_pooler=recipe.pooling == "pooler")
         self.poolings = [_pooling(task, recipe) for task in spec.tasks]
         adapter = ADAPTERS[recipe.adapter]
         self.adapters = nn.ModuleList(adapter(architecture, recipe.adapter_size or 0) for _ in spec.tasks)
         self.heads = nn.ModuleList(build_head(task, recipe, architecture.width) for task in spec.tasks)
+        # Of every parameter, in the order of `named_parameters`.
+        self.roles = {f"encoder.{name}": role for name, role in self.encoder.roles().items()}
+        self.roles |= {name: adapter.role for name, _ in self.adapters.named_parameters("adapters")}
+        self.roles |= {name: Role() for name, _ in self.heads.named_parameters("heads")}
 
     def head(self, task: int) -> Head:
         return self.heads[task]  # type: ignore[return-value]
 
     def pool(
-        self, task: int, packed: Packed, dropout: Dropout = NO_DROPOUT, embedded: Tensor | None = None
+        self, task: int, inputs: Collated, dropout: Dropout = NO_DROPOUT, embedded: Tensor | None = None
     ) -> Tensor:
         """[sequences, width]. A frozen encoder is a fixed function, so it runs without dropout."""
         adapter: Adapter = self.adapters[task]  # type: ignore[assignment]
         return self.encoder.pool(
             self.poolings[task],
-            self.encoder.embed(packed) if embedded is None else embedded,
-            packed,
+            self.encoder.embed(inputs) if embedded is None else embedded,
+            inputs,
             NO_DROPOUT if self.spec.recipe.frozen else dropout,
-            adapter.branch(packed),
+            adapter.branch(inputs),
         )
 
     def output(self, task: int, pooled: Tensor, dropout: Dropout = NO_DROPOUT) -> Tensor:
         """From [sides, rows, width]."""
         return self.heads[task](self.adapters[task](pooled), dropout)
 
-    def runs_in_half(self, name: str) -> bool:
-        """Whether a parameter belongs to the bulk of the work. Embeddings and heads stay in float32."""
-        return name.startswith("encoder.layers.") or (
-            name.startswith("adapters.") and self.spec.recipe.adapter == "pal"
-        )
-
     def adopt(self, weights: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> "Model":
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(False)
-            value = weights[name].to(device, dtype if self.runs_in_half(name) else torch.float32)
+            value = weights[name].to(device, dtype if self.roles[name].runs_in_half else torch.float32)
             torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))
-        return self
+        return self.to(device)  # For buffers.
 
 
 def _pooling(task: Task, recipe: Recipe) -> str:
@@ -72,14 +72,14 @@ def _pooling(task: Task, recipe: Recipe) -> str:
     return "mean" if recipe.frozen or (task.is_pair and recipe.pairs == "cosine") else "first"
 
 
-def initial_weights(model: Model, pretrained: Pretrained) -> dict[str, Tensor]:
+def initial_weights(spec: ModelSpec, pretrained: Pretrained) -> dict[str, Tensor]:
     """Pretrained values for the encoder, and BERT's own initialisation for the rest."""
-    names = [name for name, _ in model.encoder.named_parameters()]
-    weights = {f"encoder.{name}": value for name, value in read_encoder_weights(pretrained, names).items()}
+    model = Model(spec)
+    weights = {f"encoder.{name}": value for name, value in model.encoder.read_pretrained(pretrained).items()}
     for name, parameter in model.named_parameters():
         if name not in weights:
             # Seeded by name, so that adding an adapter does not change how the heads start.
-            generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), model.spec.recipe.seed))
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), spec.recipe.seed))
             scale = 0.02 if parameter.ndim > 1 else 0.0
             weights[name] = scale * torch.randn(parameter.shape, generator=generator)
     return weights

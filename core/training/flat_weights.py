@@ -5,7 +5,7 @@ at addresses that never change. The layers compute from a half-precision copy th
 a step; updates go to the float32 values, where they do not vanish.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import torch
@@ -14,17 +14,32 @@ from torch import Tensor
 from tunesemble.core.models.model import Model
 
 
+def param_group(model: Model, name: str) -> tuple[float, float]:
+    """A parameter's share of the learning rate, and its weight decay."""
+    recipe, role = model.spec.recipe, model.roles[name]
+    decays = model.get_parameter(name).ndim > 1 and not role.is_embedding
+    return recipe.layer_decay**role.depth, recipe.weight_decay if decays else 0.0
+
+
+def _is_halved(model: Model, name: str, dtype: torch.dtype) -> bool:
+    return dtype != torch.float32 and model.roles[name].runs_in_half
+
+
+def parameter_order(model: Model, dtype: torch.dtype) -> list[str]:
+    """The trainable parameters: those in half precision first, and each group of the optimiser together."""
+    names = [name for name, role in model.roles.items() if not (role.in_encoder and model.spec.recipe.frozen)]
+    return sorted(names, key=lambda name: (not _is_halved(model, name, dtype), param_group(model, name)))
+
+
 class FlatWeights:
-    def __init__(
-        self, model: Model, initial: dict[str, Tensor], names: Sequence[str], dtype: torch.dtype
-    ) -> None:
-        """The named parameters of `model` become views of the vector, in order within each precision."""
-        halved = [name for name in names if dtype != torch.float32 and model.runs_in_half(name)]
-        self.names = halved + [name for name in names if name not in halved]
+    def __init__(self, model: Model, initial: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        """The trainable parameters of `model` become views of the vector."""
+        self.names = parameter_order(model, dtype)
+        halved = [name for name in self.names if _is_halved(model, name, dtype)]
         self.parameters = [model.get_parameter(name) for name in self.names]
         self.bounds = [0, *accumulate(parameter.numel() for parameter in self.parameters)]
         device = self.parameters[0].device
-        self.values = torch.cat([initial[name].flatten() for name in self.names]).to(device)
+        self.values = torch.cat([initial[name].flatten() for name in self.names]).to(device, torch.float32)
         self.half = self.values[: self.bounds[len(halved)]].to(dtype)
         for index, parameter in enumerate(self.parameters):
             source = self.half if index < len(halved) else self.values
@@ -34,6 +49,14 @@ class FlatWeights:
         """Views of a vector like `values`, one in the shape of each parameter."""
         pieces = vector.split([parameter.numel() for parameter in self.parameters])
         return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self.parameters, strict=True)]
+
+    def reordered(self, vectors: Tensor, names: Sequence[str]) -> Tensor:
+        """Vectors [..., values] whose parameters lie in the order of `names`, in the order of ours."""
+        if list(names) == self.names:
+            return vectors
+        sizes = {name: parameter.numel() for name, parameter in zip(self.names, self.parameters, strict=True)}
+        pieces = dict(zip(names, vectors.split([sizes[name] for name in names], -1), strict=True))
+        return torch.cat([pieces[name] for name in self.names], -1)
 
     def publish(self) -> None:
         """Call after changing `values`."""

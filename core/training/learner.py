@@ -1,6 +1,6 @@
 """A model set up for training, its batches, and one forward pass: what the loop and regularisers share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,21 +9,19 @@ from torch import Tensor
 
 from tunesemble.core.data.tokens import Encoded, Ragged
 from tunesemble.core.hardware import compute_dtype, to_device
+from tunesemble.core.models.backbone import Collated
 from tunesemble.core.models.inference import pool_all
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout, MaskDropout
-from tunesemble.core.models.minbert.packing import Packed, pack
-from tunesemble.core.models.model import Model, initial_weights
-from tunesemble.core.models.pretrained import Pretrained
+from tunesemble.core.models.model import WORDS, Model
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.training.flat_weights import FlatWeights, Gradient
-from tunesemble.core.training.optimiser import param_group
 
 
 @dataclass(frozen=True)
 class Batch:
     task: int
     # The tokens; or, where the encoder never changes, its pooled vectors [sides, rows, width].
-    inputs: Packed | Tensor
+    inputs: Collated | Tensor
     labels: Tensor
     row_weights: Tensor
 
@@ -38,27 +36,23 @@ class ForwardOutput:
 
 class Learner:
     def __init__(
-        self, spec: ModelSpec, pretrained: Pretrained, used_words: np.ndarray, device: torch.device
+        self, spec: ModelSpec, initial: Mapping[str, Tensor], used_words: np.ndarray, device: torch.device
     ) -> None:
-        """Only the embeddings of `used_words` are held, since no other row can get a gradient.
+        """`initial` has a CPU tensor for every parameter, as a checkpoint does. It is never changed.
 
-        Token ids in batches are places in that array.
+        Only the embeddings of `used_words` are held, since no other row can get a gradient. Token ids in
+        batches are places in that array.
         """
         self.spec, self.device = spec, device
         recipe = spec.recipe
         self.dtype = compute_dtype(recipe.precision, device)
         self.used_words = torch.from_numpy(used_words).long()
-        self.model = Model(spec)
-        initial = initial_weights(self.model, pretrained)
-        self.all_words = initial["encoder.words"]
-        initial["encoder.words"] = self.all_words[self.used_words]
-        trainable = [name for name in initial if not (recipe.frozen and name.startswith("encoder."))]
-        trainable.sort(key=lambda name: param_group(self.model, name))
-        self.weights = FlatWeights(
-            self.model.adopt(initial, device, self.dtype), initial, trainable, self.dtype
-        )
+        self.all_words = initial[WORDS]
+        initial = {**initial, WORDS: self.all_words[self.used_words]}
+        self.model = Model(spec).adopt(initial, device, self.dtype)
+        self.weights = FlatWeights(self.model, initial, self.dtype)
         self.gradient = Gradient(self.weights)
-        self.fixed = {name: value for name, value in initial.items() if name not in trainable}
+        self.fixed = {name: initial[name] for name in self.model.roles if name not in self.weights.names}
         self.dropout: Dropout = NO_DROPOUT
         if recipe.dropout:
             self.dropout = MaskDropout(recipe.dropout, recipe.seed, self.dtype, device)
@@ -72,19 +66,19 @@ class Learner:
         """A second model with the same values, which gets no gradients."""
         values = self._named_values()
         model = Model(self.spec).adopt(values, self.device, self.dtype)
-        return model, FlatWeights(model, values, self.weights.names, self.dtype)
+        return model, FlatWeights(model, values, self.dtype)
 
     def output(self, batch: Batch, embedded: Tensor | None = None, model: Model | None = None) -> Tensor:
         model = model or self.model
         pooled = batch.inputs
-        if isinstance(pooled, Packed):
+        if isinstance(pooled, Collated):
             pooled = model.pool(batch.task, pooled, self.dropout, embedded).unflatten(
                 0, (-1, len(batch.labels))
             )
         return model.output(batch.task, pooled, self.dropout)
 
     def forward(self, batch: Batch) -> ForwardOutput:
-        embedded = self.model.encoder.embed(batch.inputs) if isinstance(batch.inputs, Packed) else None
+        embedded = self.model.encoder.embed(batch.inputs) if isinstance(batch.inputs, Collated) else None
         output = self.output(batch, embedded)
         losses = self.model.head(batch.task).loss(output, batch.labels)
         return ForwardOutput(batch, embedded, output, (losses * batch.row_weights).mean())
@@ -92,9 +86,7 @@ class Learner:
     def stored_weights(self) -> dict[str, Tensor]:
         """The whole model as a checkpoint holds it: float16, with every word's embedding."""
         stored = {name: value.to("cpu", torch.float16) for name, value in self._named_values().items()}
-        stored["encoder.words"] = self.all_words.half().index_copy_(
-            0, self.used_words, stored["encoder.words"]
-        )
+        stored[WORDS] = self.all_words.half().index_copy(0, self.used_words, stored[WORDS])
         return stored
 
 
@@ -102,7 +94,7 @@ class Batcher:
     """Turns rows of a train split into a batch on the device."""
 
     def __init__(self, learner: Learner, data: Sequence[Encoded], used_words: np.ndarray) -> None:
-        spec, self.device = learner.spec, learner.device
+        spec, self.device, self.encoder = learner.spec, learner.device, learner.model.encoder
         place = np.zeros(spec.architecture.vocabulary, np.int32)
         place[used_words] = np.arange(len(used_words))
         self.sides = [
@@ -113,8 +105,9 @@ class Batcher:
             for split in data
         ]
         self.labels, self.row_weights = [], []
-        for task, split in zip(spec.tasks, data, strict=True):
-            targets = split.labels if split.targets is None else split.targets
+        for number, (task, split) in enumerate(zip(spec.tasks, data, strict=True)):
+            head = learner.model.head(number)
+            targets = head.targets(split.labels if split.targets is None else split.targets)
             self.labels.append(targets.astype(np.float32) if targets.dtype.kind == "f" else targets)
             weights = np.ones(len(split.labels), np.float32)
             if task.classes and spec.recipe.class_weights == "balanced":
@@ -125,6 +118,10 @@ class Batcher:
             self.pooled = [pool_all(learner.model, task, sides) for task, sides in enumerate(self.sides)]
 
     def batch(self, task: int, rows: np.ndarray) -> Batch:
-        inputs = self.pooled[task][:, rows] if self.pooled else pack(self.sides[task], rows, self.device)
+        inputs = (
+            self.pooled[task][:, rows]
+            if self.pooled
+            else self.encoder.collate(self.sides[task], rows, self.device)
+        )
         labels, weights = (to_device(a[task][rows], self.device) for a in (self.labels, self.row_weights))
         return Batch(task, inputs, labels, weights)

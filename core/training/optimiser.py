@@ -7,21 +7,9 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tunesemble.core.models.model import Model
-from tunesemble.core.training.flat_weights import FlatWeights, Gradient
+from tunesemble.core.training.flat_weights import FlatWeights, Gradient, param_group
 
 LOSS_SCALE_GROWTH = 2 ** (1 / 500)  # Doubles in 500 steps without an overflow.
-
-
-def param_group(model: Model, name: str) -> tuple[float, float]:
-    """A parameter's share of the learning rate, and its weight decay."""
-    recipe, layers = model.spec.recipe, model.spec.architecture.layers
-    is_embedding = name.startswith("encoder.") and not name.startswith(("encoder.layers.", "encoder.pooler."))
-    if name.startswith("encoder.layers."):
-        depth = layers - int(name.split(".")[2])
-    else:
-        depth = layers + 1 if is_embedding else 0
-    decays = model.get_parameter(name).ndim > 1 and not is_embedding
-    return recipe.layer_decay**depth, recipe.weight_decay if decays else 0.0
 
 
 class Optimiser:

@@ -1,6 +1,6 @@
 """The training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor
 from tunesemble.core.config.recipe_rules import tasks_compete
 from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.models.minbert.dropout import PERIOD
-from tunesemble.core.models.pretrained import Pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.training.learner import Batch, Batcher, Learner
 from tunesemble.core.training.optimiser import Optimiser
@@ -25,13 +24,14 @@ class Trainer:
     """All randomness follows from the recipe's seed and the step's number, so `state` is enough to resume."""
 
     def __init__(
-        self, spec: ModelSpec, pretrained: Pretrained, data: Sequence[Encoded], device: torch.device
+        self, spec: ModelSpec, initial: Mapping[str, Tensor], data: Sequence[Encoded], device: torch.device
     ) -> None:
+        """`initial` has every weight: from `initial_weights`, from a checkpoint, or a mixture."""
         self.recipe = recipe = spec.recipe
         used_words = np.flatnonzero(
             np.bincount(np.concatenate([s.tokens.ids for d in data for s in d.sides]))
         )
-        self.learner = Learner(spec, pretrained, used_words, device)
+        self.learner = Learner(spec, initial, used_words, device)
         self.batcher = Batcher(self.learner, data, used_words)
         self.optimiser = Optimiser(self.learner.model, self.learner.weights, self.learner.gradient)
         self.generator = torch.Generator(device)
@@ -89,7 +89,8 @@ class Trainer:
         }
         return state | {"weights": self.learner.weights.values, "steps_done": torch.tensor(self.steps_done)}
 
-    def restore(self, saved: dict[str, Tensor]) -> None:
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """From the `state` of a trainer like this one. `resume.load_state` converts that of others."""
         for name, value in self.state().items():
             value.copy_(saved[name])
         self.learner.weights.publish()

@@ -1,29 +1,35 @@
 """Runs one trial against a study folder, from its start or from where it last stopped."""
 
+import gc
 import hashlib
 import math
 import time
-import zlib
-from collections.abc import Callable, Generator
+import traceback
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from statistics import fmean
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save, save_file
+from safetensors.torch import save
 
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
+from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.store.failures import keep_traceback
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file, trial_file
 from tunesemble.core.store.predictions import write_predictions
 from tunesemble.core.store.records import Checkpoint, Outcome, signed_score
 from tunesemble.core.store.storage import StorageError
 from tunesemble.core.store.token_store import read_encoded
+from tunesemble.core.training.resume import load_state, save_state
 from tunesemble.core.training.trainer import Trainer
 
 PROGRESS_SECONDS = 3
+# The wait before each further attempt at the same checkpoint.
+RETRY_SECONDS = (2, 15)
 DIVERGED = "training diverged: the loss or the predictions are not finite; lower learning_rate"
 
 
@@ -37,38 +43,64 @@ def run_trial(
     """Yields each checkpoint once it is stored, and records how the trial ended.
 
     At the deadline it makes a last checkpoint and stays unfinished. So it does if the storage fails,
-    which is raised: the trial is not to blame, and can go on later.
+    which is raised: the trial is not to blame, and can go on later. After an error that may pass, it
+    tries again from its last checkpoint.
     """
-    try:
-        run = _Run(folder, number, device)
-        while not run.finished:
-            checkpoint = run.train_to_checkpoint(deadline, report)
-            if checkpoint is None:
+    failures = 0
+    while True:
+        try:
+            for checkpoint in _attempt(folder, number, device, deadline, report):
+                failures = 0
+                yield checkpoint
+            return
+        except StorageError:
+            raise
+        except (InputError, RunError) as error:  # These would only happen again.
+            folder.end_trial(number, Outcome(state="failed", reason=_first_line(error)))
+            return
+        except Exception as error:
+            where = keep_traceback(folder, number, traceback.format_exc())
+            if failures == len(RETRY_SECONDS):
+                folder.end_trial(number, Outcome(state="failed", reason=f"{_cause(error)}. {where}"))
                 return
-            if run.finished:
-                folder.end_trial(number, Outcome(state="complete"))
-            yield checkpoint
-            if run.finished or time.time() > deadline:
-                return
-        folder.end_trial(number, Outcome(state="complete"))  # It was killed just after its last checkpoint.
-    except StorageError:
-        raise
-    except Exception as error:
-        folder.end_trial(number, Outcome(state="failed", reason=_reason(error)))
+            # Memory and the system's other resources are shared, and a neighbour needs time to let go.
+            wait = RETRY_SECONDS[failures] if _is_out_of_memory(error) or isinstance(error, OSError) else 0
+        failures += 1
+        gc.collect()  # Only outside the handler does the traceback no longer hold the model.
+        torch.cuda.empty_cache()
+        if wait and time.time() + wait > deadline:
+            return
+        time.sleep(wait)
 
 
-def _reason(error: Exception) -> str:
-    text = str(error).strip().partition("\n")[0][:500]
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+def _attempt(
+    folder: StudyFolder, number: int, device: torch.device, deadline: float, report: Callable[[float], None]
+) -> Iterator[Checkpoint]:
+    run = _Run(folder, number, device)
+    while not run.finished:
+        checkpoint = run.train_to_checkpoint(deadline, report)
+        if checkpoint is None:
+            return
+        if run.finished:
+            folder.end_trial(number, Outcome(state="complete"))
+        yield checkpoint
+        if run.finished or time.time() > deadline:
+            return
+    folder.end_trial(number, Outcome(state="complete"))  # It was killed just after its last checkpoint.
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:500]
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def _cause(error: Exception) -> str:
+    if _is_out_of_memory(error):
         return "out of memory; lower batch_size or max_length, or run fewer trials at once"
-    return text if isinstance(error, RunError | InputError) else f"{type(error).__name__}: {text}"
-
-
-def _checksum(state: dict[str, torch.Tensor]) -> int:
-    checksum = 0
-    for name in sorted(state):
-        checksum = zlib.crc32(state[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return checksum
+    return f"{type(error).__name__}: {_first_line(error).rstrip('.')}"
 
 
 class _Run:
@@ -83,7 +115,7 @@ class _Run:
         self.row_seconds: dict[str, float] = {}
         self.trainer = Trainer(
             self.spec,
-            find_pretrained(self.spec.recipe.encoder),
+            initial_weights(self.spec, find_pretrained(self.spec.recipe.encoder)),
             read_encoded(folder, self.spec, "train"),
             device,
         )
@@ -100,22 +132,8 @@ class _Run:
 
     def _resume(self, last: Checkpoint) -> None:
         """Without a sound resume state the trial starts again, passing over the checkpoints it has."""
-        try:
-            saved = load(self.folder.storage.read(checkpoint_file(last, "resume")))
-        except (FileNotFoundError, SafetensorError):
-            return
-        checksum = saved.pop("checksum", None)
-        fits = {n: v.shape for n, v in saved.items()} == {n: v.shape for n, v in self.trainer.state().items()}
-        if fits and (checksum is None or int(checksum) == _checksum(saved)):
-            self.trainer.restore(saved)
-
-    def _store_resume_state(self, checkpoint: Checkpoint) -> None:
-        state = {name: value.cpu() for name, value in self.trainer.state().items()}
-        with self.folder.storage.creating(checkpoint_file(checkpoint, "resume")) as path:
-            try:
-                save_file(state | {"checksum": torch.tensor(_checksum(state))}, path)
-            except SafetensorError as error:  # How safetensors reports a full disk.
-                raise OSError(str(error)) from None
+        with suppress(FileNotFoundError):
+            load_state(self.trainer, self.folder.storage.read(checkpoint_file(last, "resume")))
 
     def _dev_history(self) -> list[float]:
         passed = (c for c in self.stored.values() if c.rung and c.step <= self.trainer.steps_done)
@@ -170,7 +188,8 @@ class _Run:
         for task, keys in self.dev_keys.items():
             write_predictions(self.folder, checkpoint, task, keys, predictions[task])
         if step < self.steps:
-            self._store_resume_state(checkpoint)
+            with storage.creating(checkpoint_file(checkpoint, "resume")) as path:
+                save_state(self.trainer, path)
         self.stored[step] = checkpoint = checkpoint.model_copy(update={"created": time.time()})
         storage.write_json(checkpoint_file(checkpoint, "json"), checkpoint.model_dump(mode="json"))
         self.folder.tidy_trial(self.number)

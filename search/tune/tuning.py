@@ -14,6 +14,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from tunesemble.core.errors import RunError
+from tunesemble.core.store.failures import keep_traceback
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import Outcome, Trial
 from tunesemble.search.budget import FIXED_SECONDS, is_late, reserved_seconds
@@ -134,12 +135,13 @@ class Dispatcher(Searcher):
     def _retry_or_fail(self, trial: Trial, crash: str) -> None:
         place = trial.number, len(trial.checkpoints)
         self.deaths[place] += 1
+        where = f". {keep_traceback(self.folder, trial.number, crash)}" if crash else ""
         if self.deaths[place] < ATTEMPTS:
             self.waiting.append(trial.number)
             return
         is_traceback = re.search(r'File ".*", line \d+', crash)
         cause = crash.strip().splitlines()[-1][:500] if is_traceback else "most likely for lack of memory"
-        reason = f"its process died {ATTEMPTS} times in a row ({cause})"
+        reason = f"its process died {ATTEMPTS} times in a row ({cause}){where}"
         self.folder.end_trial(trial.number, Outcome(state="failed", reason=reason))
 
     # Tune snapshots its searcher. This one is rebuilt from the folder instead.

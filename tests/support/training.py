@@ -13,6 +13,7 @@ from support.studies import make_tables
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.tokens import Encoded, load_tokenizer
+from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.training.trainer import Trainer
@@ -57,7 +58,7 @@ def train_data(spec):
 
 def make_trainer(encoder, values=None):
     spec = make_spec(encoder, values)
-    return Trainer(spec, find_pretrained(str(encoder)), train_data(spec), DEVICE)
+    return Trainer(spec, initial_weights(spec, find_pretrained(str(encoder))), train_data(spec), DEVICE)
 
 
 def run(trainer, steps=None, history=()):

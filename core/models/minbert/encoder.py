@@ -1,22 +1,20 @@
-"""minBERT: the one encoder behind BERT, DistilBERT, RoBERTa and XLM-RoBERTa, on packed batches.
+"""minBERT: the one encoder behind BERT, DistilBERT, RoBERTa and XLM-RoBERTa, on packed batches."""
 
-The rest of the code uses `embed`, `forward` and `pool`. Parameters are created empty, because every
-one of them is about to be replaced by a pretrained or a stored value.
-"""
+from collections.abc import Sequence
 
-from collections.abc import Callable
-
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunesemble.core.config.architecture import Architecture
+from tunesemble.core.data.tokens import Sequences
+from tunesemble.core.models.backbone import Backbone, Branch, Role
 from tunesemble.core.models.minbert.attention import attend, attend_from_first
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
-from tunesemble.core.models.minbert.packing import Packed
-
-# (layer number, the layer's input) -> a term to add before that layer's last norm.
-Branch = Callable[[int, Tensor], Tensor]
+from tunesemble.core.models.minbert.packing import Packed, pack
+from tunesemble.core.models.minbert.pretrained_weights import read_encoder_weights
+from tunesemble.core.models.pretrained import Pretrained
 
 
 def empty(*shape: int) -> nn.Parameter:
@@ -38,7 +36,10 @@ class Dense(nn.Module):
         return F.gelu(output) if gelu else output
 
     def prepack(self, rows: int) -> None:
-        """For prediction on a CPU: lays the weight out once as oneDNN otherwise does at every product."""
+        """For prediction on a CPU: lays the weight out once as oneDNN otherwise does at every product.
+
+        These two operators are what torch.compile emits. Torch has no public call for either.
+        """
         self.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(self.weight, rows), False)
 
 
@@ -82,11 +83,11 @@ class Layer(nn.Module):
         return self.output_norm(output)
 
 
-class Encoder(nn.Module):
+class Encoder(Backbone[Packed]):
     def __init__(self, architecture: Architecture, with_pooler: bool) -> None:
         super().__init__()
         width = architecture.width
-        self.segment_count = architecture.segments
+        self.segment_count, self.with_pooler = architecture.segments, with_pooler
         self.words = empty(architecture.vocabulary, width)
         self.positions = empty(architecture.max_length, width)
         if architecture.segments > 1:
@@ -95,6 +96,25 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(Layer(architecture, number) for number in range(architecture.layers))
         if with_pooler:
             self.pooler = Dense(width, width)
+
+    def roles(self) -> dict[str, Role]:
+        layers = len(self.layers)
+        roles: dict[nn.Parameter, Role] = {}
+        for number, layer in enumerate(self.layers):
+            role = Role(layers - number, in_encoder=True, runs_in_half=True)
+            roles |= dict.fromkeys(layer.parameters(), role)
+        if self.with_pooler:
+            roles |= dict.fromkeys(self.pooler.parameters(), Role(in_encoder=True))
+        embedding = Role(layers + 1, in_encoder=True, is_embedding=True)
+        return {name: roles.get(parameter, embedding) for name, parameter in self.named_parameters()}
+
+    def read_pretrained(self, pretrained: Pretrained) -> dict[str, Tensor]:
+        return read_encoder_weights(pretrained, [name for name, _ in self.named_parameters()])
+
+    def collate(
+        self, sides: Sequence[Sequences], rows: np.ndarray, device: torch.device, share_rows: bool = True
+    ) -> Packed:
+        return pack(sides, rows, device, share_rows)
 
     def prepack(self, rows: int) -> None:
         last = self.layers[-1].qkv  # `attend_from_first` reads this weight itself.

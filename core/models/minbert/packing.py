@@ -15,13 +15,13 @@ from torch import Tensor
 
 from tunesemble.core.data.tokens import Sequences, spans
 from tunesemble.core.hardware import to_device
+from tunesemble.core.models.backbone import WIDTH_STEP, Collated
 
 TOKEN_STEP = 32
-WIDTH_STEP = 8
 
 
 @dataclass
-class Packed:
+class Packed(Collated):
     # [tokens]. The last few are fillers: nothing real attends to them, so their gradient is zero.
     ids: Tensor
     positions: Tensor

@@ -31,7 +31,7 @@ def folders(tmp_path_factory):
 
 def our_model(folder, values=None):
     model = Model(make_spec(folder, {"tasks": ["topic"]} | (values or {})))
-    return model.adopt(initial_weights(model, find_pretrained(str(folder))), DEVICE, torch.float32)
+    return model.adopt(initial_weights(model.spec, find_pretrained(str(folder))), DEVICE, torch.float32)
 
 
 def our_sides(folder, texts):

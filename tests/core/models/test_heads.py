@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,10 @@ def on_device(values):
     return torch.tensor(values, device=DEVICE)
 
 
+def targets(head, labels):
+    return on_device(head.targets(np.array(labels)).tolist())
+
+
 # At a cosine of 0.6: (scaling, lowest label, highest label, label, loss, prediction)
 WORKED = [
     ("none", 0, 5, 4, 3.4**2, 0.6),
@@ -54,7 +59,7 @@ WORKED = [
 def test_loss_scalings(scaling, low, high, label, loss, prediction):
     head = make_head({"pairs": "cosine", "loss_scaling": scaling}, low=low, high=high)
     output = head(POOLED, NO_DROPOUT)[:1]
-    assert_close(head.loss(output, on_device([float(label)])), [loss])
+    assert_close(head.loss(output, targets(head, [label])), [loss])
     assert_close(head.predict(output), [prediction])
 
 
@@ -81,7 +86,7 @@ def test_embedding_loss(facts, alike, unlike):
     head = make_head({"pairs": "cosine", "cosine.loss": "embedding", "cosine.margin": 0.2}, **facts)
     output = head(POOLED, NO_DROPOUT)
     for label, sign, worked in ((alike, 1, [0.4, 1.8]), (unlike, -1, [0.4, 0.0])):
-        losses = head.loss(output, on_device([label] * 2))
+        losses = head.loss(output, targets(head, [label] * 2))
         assert_close(losses, worked)
         assert_close(losses, F.cosine_embedding_loss(*POOLED, on_device([sign] * 2), 0.2, reduction="none"))
 
@@ -119,5 +124,5 @@ def test_the_distance_between_classes_is_symmetric_kl_even_for_one_logit():
 def test_scores_are_learnt_standardised_and_predicted_in_label_units():
     head = linear_head([[1.0, 0.0, -1.0, 0.25]], mean=100, std=10)
     output = head(POOLED, NO_DROPOUT)
-    assert_close(head.loss(output, on_device([125.0, 75.0])), [4, 1])
+    assert_close(head.loss(output, targets(head, [125.0, 75.0])), [4, 1])
     assert_close(head.predict(output), [105, 65])

@@ -1,16 +1,18 @@
 """The training step against transformers and torch's AdamW; precisions, resuming, and frozen features."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from safetensors.torch import load, save
 from support.encoder_families import make_family, under_our_names
 from support.training import (
     DEVICE,
     assert_close,
     first_batch,
+    make_spec,
     make_trainer,
     named_values,
     run,
@@ -19,7 +21,13 @@ from support.training import (
 )
 from torch.overrides import TorchFunctionMode
 
+from tunesemble.core.errors import InputError
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
+from tunesemble.core.models.model import initial_weights
+from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.training.resume import load_state, save_state
+from tunesemble.core.training.trainer import Trainer
 
 PAL = {"adapter": "pal", "adapter_size": 12}
 COMPOSED = [
@@ -187,12 +195,13 @@ def test_the_update_for_mps_clips_weighs_and_skips_alike(bert, monkeypatch):
 
 
 @pytest.mark.parametrize("values", COMPOSED)
-def test_a_resumed_trial_ends_bit_for_bit_like_an_unbroken_one(bert, values):
+def test_a_resumed_trial_ends_bit_for_bit_like_an_unbroken_one(bert, values, tmp_path):
     """The tasks' running means part only after ten batches each, hence the long start."""
     settings = values | {"batch_size": 4}
     unbroken, resumed = make_trainer(bert, settings), make_trainer(bert, settings)
     middle = run(unbroken, 24 if "task_weighting" in values else 6)
-    resumed.restore(load(save(unbroken.state())))
+    save_state(unbroken, tmp_path / "state")
+    load_state(resumed, (tmp_path / "state").read_bytes())
     end = run(unbroken, 5)
     assert torch.equal(run(resumed, 5), end)
     assert end.isfinite().all()
@@ -228,6 +237,57 @@ def test_frozen_features_computed_once_give_the_same_weights(bert, values):
     assert_close(run(once) - start, run(each_step) - start, 1e-3)
     for name, value in once.learner.stored_weights().items():
         assert torch.equal(value, stored[name]) == name.startswith("encoder."), name
+
+
+def test_training_starts_from_the_given_weights_and_leaves_them_as_they_were(bert):
+    first = make_trainer(bert)
+    run(first, 3)
+    spec, given = first.learner.spec, first.learner.stored_weights()
+    copy = {name: value.clone() for name, value in given.items()}
+    second = Trainer(spec, given, train_data(spec), DEVICE)
+    assert_close(run(second, 0), run(first, 0), 1e-3)
+    run(second, 2)
+    assert not torch.equal(second.learner.stored_weights()["encoder.words"], copy["encoder.words"])
+    assert all(torch.equal(given[name], value) for name, value in copy.items())
+
+
+def moved(task, offset, unit=1):
+    moments = {key: offset + unit * getattr(task, key) for key in ("low", "high", "mean")}
+    return task.model_copy(update=moments | {"std": unit * task.std})
+
+
+@pytest.mark.parametrize("field", ["labels", "targets"])
+@pytest.mark.parametrize(
+    ("values", "unit"),
+    [
+        ({}, 10),
+        ({"pairs": "cosine"}, 10),
+        ({"pairs": "cosine", "loss_scaling": "labels_signed"}, 10),
+        ({"pairs": "cosine", "cosine.loss": "embedding"}, 10),
+        # These losses are in the labels' unit by definition.
+        *(({"pairs": "cosine", "loss_scaling": name}, 1) for name in ("stretch", "sigmoid", "shift")),
+    ],
+)
+def test_scores_the_size_of_timestamps_are_learnt_like_small_ones(bert, values, unit, field):
+    plain = make_spec(bert, values | {"tasks": ["score"], "smart.lambda": 1})
+    (data,), initial = train_data(plain), initial_weights(plain, find_pretrained(str(bert)))
+
+    def predictions(offset, unit):
+        spec = plain.model_copy(update={"tasks": (moved(plain.tasks[0], offset, unit),)})
+        trainer = Trainer(spec, initial, [replace(data, **{field: offset + unit * data.labels})], DEVICE)
+        run(trainer)
+        model = load_model(spec, trainer.learner.stored_weights(), DEVICE)
+        return (predict_pooled(model, 0, pool_all(model, 0, data.sides)) - offset) / unit
+
+    assert_close(predictions(1.7e9, unit), predictions(0, 1), 1e-3)
+
+
+def test_an_unscaled_cosine_is_refused_only_for_labels_far_beyond_its_reach(bert):
+    spec = make_spec(bert, {"tasks": ["score"], "pairs": "cosine", "loss_scaling": "none"})
+    assert ModelSpec.of(spec.recipe, {"score": moved(spec.tasks[0], 1)}).recipe == spec.recipe
+    for offset in (1.7e9, -100):
+        with pytest.raises(InputError, match="Use labels_unit"):
+            ModelSpec.of(spec.recipe, {"score": moved(spec.tasks[0], offset)})
 
 
 def test_balanced_classes_weigh_the_same_in_all(bert):

@@ -147,12 +147,45 @@ def out_of_memory(*_):
     torch.empty(2**60, dtype=torch.uint8)
 
 
-def test_a_trial_that_runs_out_of_memory_fails_alone(folder, monkeypatch):
+@pytest.fixture
+def waits(monkeypatch):
+    waited = []
+    clock = SimpleNamespace(time=time.time, perf_counter=time.perf_counter, sleep=waited.append)
+    monkeypatch.setattr(trial_module, "time", clock)
+    return waited
+
+
+@pytest.mark.parametrize(("fault", "waited"), [(out_of_memory, [2, 15, 2]), (lambda: 1 / 0, [0, 0, 0])])
+def test_passing_errors_cost_a_trial_nothing_but_time(folder, begun, monkeypatch, waits, fault, waited):
+    first, second, _ = (checkpoint.step for checkpoint in begun[1].checkpoints)
+    faulty_steps, learn = [first + 1, first + 1, second + 1], Trainer.learn
+
+    def flaky(trainer, batches):
+        if [trainer.steps_done] == faulty_steps[:1]:
+            faulty_steps.pop(0)
+            fault()
+        learn(trainer, batches)
+
+    monkeypatch.setattr(Trainer, "learn", flaky)
+    list(run_trial(folder, 0, CPU))
+    assert essence(folder.trial(0)) == essence(begun[1])
+    assert waits == waited
+    assert ["in flaky" in path.read_text() for path in files(folder, "error-*.txt")] == [True] * 3
+
+
+def test_a_trial_with_no_time_to_wait_for_memory_stays_unfinished(folder, monkeypatch, waits):
+    monkeypatch.setattr(Trainer, "learn", out_of_memory)
+    assert list(run_trial(folder, 0, CPU, deadline=0)) == waits == []
+    assert folder.trial(0).state == "unfinished"
+
+
+def test_a_trial_that_runs_out_of_memory_fails_alone(folder, monkeypatch, waits):
     learn = Trainer.learn
     monkeypatch.setattr(Trainer, "learn", lambda t, b: (out_of_memory if t.recipe.seed == 1 else learn)(t, b))
     trials = search_without_ray(folder)
     failed = {trial.number: trial.outcome.reason for trial in trials if trial.state == "failed"}
     assert len(trials) == 6 and list(failed) == [1] and failed[1].startswith("out of memory")
+    assert b"in out_of_memory" in folder.storage.read(failed[1].rpartition(" ")[2])
 
 
 def test_divergence_is_noticed_before_the_next_rung(study, tmp_path, steps, monkeypatch):
@@ -208,6 +241,7 @@ def test_a_trial_fails_only_if_its_process_keeps_dying_at_the_same_place(folder,
     die(ATTEMPTS)
     assert folder.trial(0).state == "failed" and cause in folder.trial(0).outcome.reason
     assert files(folder, "*.resume") == []
+    assert folder.storage.read(folder.trial(0).outcome.reason.rpartition(" ")[2]).decode() == crash
 
 
 def test_a_full_disk_in_the_driver_ends_the_search_with_its_message(study, tmp_path):

@@ -1,0 +1,70 @@
+"""What models, training and inference need from an encoder, whichever code computes it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tunesemble.core.data.tokens import Sequences
+from tunesemble.core.models.minbert.dropout import Dropout
+from tunesemble.core.models.pretrained import Pretrained
+
+# A batch's width is rounded up to a multiple of this, so that a few shapes recur.
+WIDTH_STEP = 8
+
+# (layer number, the layer's input) -> a term to add before that layer's last norm.
+Branch = Callable[[int, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Role:
+    """How a parameter is trained and stored. The defaults are those of a head."""
+
+    # 1 for the encoder's top layer, and one more for each below it. `layer_decay` is raised to this power.
+    depth: int = 0
+    in_encoder: bool = False
+    is_embedding: bool = False
+    # Whether it belongs to the bulk of the work, which is done in the recipe's precision.
+    runs_in_half: bool = False
+
+
+class Collated:
+    """A batch of sequences on a device, in the layout of the backbone that made it."""
+
+
+class Backbone[Inputs: Collated](nn.Module, ABC):
+    """Parameters are created empty, because each is about to be replaced by a pretrained or stored value."""
+
+    # [vocabulary, width of a word]. Training swaps in the rows that it uses, and renumbers ids to match.
+    words: nn.Parameter
+
+    @abstractmethod
+    def collate(
+        self, sides: Sequence[Sequences], rows: np.ndarray, device: torch.device, share_rows: bool = True
+    ) -> Inputs:
+        """The given rows of each side, side after side. Without `share_rows`, no two lie in one grid row."""
+
+    @abstractmethod
+    def embed(self, inputs: Inputs) -> Tensor:
+        """A float32 vector for each token, in the last dimension. SMART perturbs these."""
+
+    @abstractmethod
+    def pool(
+        self, pooling: str, embedded: Tensor, inputs: Inputs, dropout: Dropout, branch: Branch | None
+    ) -> Tensor:
+        """[sequences, width] in float32. Until `dropout` advances, every call must use the same masks."""
+
+    @abstractmethod
+    def roles(self) -> dict[str, Role]:
+        """Of every parameter, by name."""
+
+    @abstractmethod
+    def read_pretrained(self, pretrained: Pretrained) -> dict[str, Tensor]:
+        """Every parameter's float32 value, by name."""
+
+    @abstractmethod
+    def prepack(self, rows: int) -> None:
+        """Prepares bfloat16 weights for prediction on a CPU, in batches of about that many tokens."""
