@@ -76,7 +76,7 @@ def _lengths(data: TaskData, spec: ModelSpec) -> dict[str, Any]:
     limit = spec.recipe.max_length
 
     def sides(examples: pd.DataFrame) -> list[Sequences]:
-        return tokenizer.sequences(tokenizer.tokenise(examples), spec.recipe.pairs, limit)
+        return tokenizer.sequences(tokenizer.tokenise(examples, limit), spec.recipe.pairs, limit)
 
     def truncated(examples: pd.DataFrame) -> int:
         doubtful = sides(examples[~tokenizer.surely_fits(examples, limit)])

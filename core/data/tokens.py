@@ -1,16 +1,22 @@
 """Text to token ids, once; then ids to the sequences that a recipe asks for, by array arithmetic."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 import pandas as pd
 import tokenizers
 
 TEXT_COLUMNS = ("text_a", "text_b")
+CHUNK_TEXTS = 2048
+BATCH_CHARACTERS = 500_000
+# Tokens this near the place where a text was cut are never used, since the cut may have changed them.
+CUT_MARGIN = 32
+WORD_END = re.compile(r"(?<=\S)[ \n]")
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -66,25 +72,62 @@ class Tokenizer:
         # RoBERTa's tokenizers leave both texts in segment 0, even for a model that has two.
         self.marks_second = probe.type_ids[second[0]] == 1
 
-    def tokenise(self, examples: pd.DataFrame) -> list[Ragged]:
-        """One Ragged for each text column, without special tokens and not yet cut to length."""
-        return [self._tokenise(examples[column].tolist()) for column in TEXT_COLUMNS if column in examples]
+    def tokenise(self, examples: pd.DataFrame, max_length: int = 2**30) -> list[Ragged]:
+        """One Ragged for each text column, without special tokens.
+
+        It holds only as much of a long text as `sequences` needs for this `max_length` or a smaller one.
+        """
+        columns = [examples[column] for column in TEXT_COLUMNS if column in examples]
+        ids = [[np.empty(0, np.int32)] for _ in columns]
+        lengths: list[list[int]] = [[] for _ in columns]
+        for start in range(0, len(examples), CHUNK_TEXTS):
+            texts = [column.iloc[start : start + CHUNK_TEXTS] for column in columns]
+            sides = [self._first_ids(side.tolist(), max_length + 1) for side in texts]
+            if len(sides) == 2:
+                self._keep_the_longer_longer(texts, sides, max_length)
+            for rows, side_ids, side_lengths in zip(sides, ids, lengths, strict=True):
+                side_ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
+                side_lengths += map(len, rows)
+        return [Ragged(np.concatenate(i), np.array(n, np.int64)) for i, n in zip(ids, lengths, strict=True)]
+
+    def _first_ids(self, texts: list[str], count: int, characters_a_token: int = 8) -> list[list[int]]:
+        """The first `count` ids of each text, from no more of its start than that takes."""
+        enough = count + CUT_MARGIN
+        starts = [_start_of(text, characters_a_token * enough) for text in texts]
+        rows, short = [], []
+        for row, ids in enumerate(self._encode(starts)):
+            rows.append(ids[:count])
+            if len(ids) < enough and len(starts[row]) < len(texts[row]):
+                short.append(row)
+        if short:
+            again = self._first_ids([texts[row] for row in short], count, 4 * characters_a_token)
+            for row, ids in zip(short, again, strict=True):
+                rows[row] = ids
+        return rows
+
+    def _keep_the_longer_longer(
+        self, texts: list[pd.Series], sides: list[list[list[int]]], max_length: int
+    ) -> None:
+        """The longer text of a pair gets the odd token, so where both were cut they are counted whole."""
+        first, second = sides
+        cut = [row for row, ids in enumerate(first) if len(ids) == len(second[row]) == max_length + 1]
+        wholes = (self._encode(side.iloc[cut].tolist()) for side in texts) if cut else ()
+        for row, whole_first, whole_second in zip(cut, *wholes, strict=True):
+            if len(whole_first) > len(whole_second):
+                second[row].pop()
+
+    def _encode(self, texts: list[str]) -> Iterator[list[int]]:
+        """In batches of bounded size, since an Encoding is a hundred times the size of its ids."""
+        batches = np.cumsum([len(text) for text in texts]) // BATCH_CHARACTERS
+        for start, end in pairwise([0, *np.flatnonzero(np.diff(batches)) + 1, len(texts)]):
+            for encoding in self.backend.encode_batch_fast(texts[start:end], add_special_tokens=False):
+                yield encoding.ids
 
     def surely_fits(self, examples: pd.DataFrame, max_length: int) -> pd.Series:
         """Rows too short to be cut: ASCII gives at most a token a character, and one before the text."""
         texts = [examples[column] for column in TEXT_COLUMNS if column in examples]
         most = sum((text.str.len() + 1).where(text.str.isascii(), np.inf) for text in texts)
         return most <= max_length - len(self.open + self.middle + self.close)
-
-    def _tokenise(self, texts: list[str], chunk: int = 2048) -> Ragged:
-        ids = [np.empty(0, np.int32)]
-        lengths: list[int] = []
-        for start in range(0, len(texts), chunk):  # An Encoding is a hundred times the size of its ids.
-            encodings = self.backend.encode_batch_fast(texts[start : start + chunk], add_special_tokens=False)
-            rows = [encoding.ids for encoding in encodings]
-            ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
-            lengths += map(len, rows)
-        return Ragged(np.concatenate(ids), np.array(lengths, np.int64))
 
     def sequences(self, texts: Sequence[Ragged], pairs: str, max_length: int) -> list[Sequences]:
         """One Sequences for a single text or a cross-encoded pair; two for a pair encoded apart."""
@@ -111,6 +154,12 @@ class Tokenizer:
                 cursor += kept[index]
         truncated = np.sum([text.lengths for text in texts], axis=0) > max_length - special_count
         return Sequences(tokens, boundaries, truncated)
+
+
+def _start_of(text: str, characters: int) -> str:
+    """At least that many characters, up to the end of a word."""
+    end = WORD_END.search(text, characters) if len(text) > characters else None
+    return text[: end.start()] if end else text
 
 
 def _without_special_pieces(tokenizer_json: str) -> str:

@@ -64,8 +64,9 @@ class StoredModel:
     ) -> np.ndarray:
         """`tokens` lets models that share a tokenizer share its work on these examples."""
         tokens = {} if tokens is None else tokens
-        if self.spec.tokenizer not in tokens:
-            tokens[self.spec.tokenizer] = self.tokenizer.tokenise(examples)
         recipe, place = self.spec.recipe, self.spec.place(task)
-        sides = self.tokenizer.sequences(tokens[self.spec.tokenizer], recipe.pairs, recipe.max_length)
+        key = f"{self.spec.tokenizer}-{recipe.max_length}"
+        if key not in tokens:
+            tokens[key] = self.tokenizer.tokenise(examples, recipe.max_length)
+        sides = self.tokenizer.sequences(tokens[key], recipe.pairs, recipe.max_length)
         return predict_pooled(self.model, place, pool_all(self.model, place, sides))

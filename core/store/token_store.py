@@ -63,18 +63,25 @@ def store_tokens(folder: StudyFolder, pretrained: Pretrained) -> None:
     for task in folder.tasks:
         folder.examples(task, "dev")  # Trials read these rows too.
         for split in SPLITS:
-            _arrays(folder, tokenizer, digest, task, split)
+            _arrays(folder, tokenizer, digest, task, split, pretrained.architecture.max_length)
 
 
 def _arrays(
-    folder: StudyFolder, tokenizer: Tokenizer, digest: str, task: str, split: Literal["train", "dev"]
+    folder: StudyFolder,
+    tokenizer: Tokenizer,
+    digest: str,
+    task: str,
+    split: Literal["train", "dev"],
+    max_length: int,
 ) -> dict[str, np.ndarray]:
+    """Encoders that share a tokenizer share the file, so one that reads longer texts makes it again."""
     file = _tokens_file(folder, digest, task, split)
-    if (stored := _read_checked(folder.storage, file)) is not None:
+    stored = _read_checked(folder.storage, file)
+    if stored is not None and stored.get("max_length", 0) >= max_length:
         return stored
     examples = folder.examples(task, split)
-    arrays = {"labels": examples["label"].to_numpy()}
-    for side, text in enumerate(tokenizer.tokenise(examples)):
+    arrays = {"labels": examples["label"].to_numpy(), "max_length": np.array([max_length])}
+    for side, text in enumerate(tokenizer.tokenise(examples, max_length)):
         arrays |= {f"ids.{side}": text.ids, f"lengths.{side}": text.lengths}
     folder.storage.write(file, save(arrays, {"sha256": _checksum(arrays)}))
     return arrays
@@ -113,7 +120,7 @@ def read_encoded(folder: StudyFolder, spec: ModelSpec, split: Literal["train", "
     tokenizer = load_tokenizer(read_tokenizer(folder.storage, spec.tokenizer).decode())
     encoded = []
     for task in spec.tasks:
-        arrays = _arrays(folder, tokenizer, spec.tokenizer, task.name, split)
+        arrays = _arrays(folder, tokenizer, spec.tokenizer, task.name, split, spec.architecture.max_length)
         texts = [Ragged(arrays[f"ids.{side}"], arrays[f"lengths.{side}"]) for side in range(len(task.text))]
         encoded.append(
             Encoded(tokenizer.sequences(texts, spec.recipe.pairs, spec.recipe.max_length), arrays["labels"])

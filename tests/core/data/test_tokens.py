@@ -3,6 +3,7 @@
 import json
 import shutil
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pytest
 import transformers
 from support.encoder_families import FAMILIES, make_family, make_tokenizer
 
-from tunesemble.core.data.tokens import Tokenizer
+from tunesemble.core.data.tokens import Ragged, Tokenizer
 from tunesemble.core.models.pretrained import find_pretrained
 
 TEXTS = ["rain", "A GOOD café!", " two  spaces\tand 東京 😀", *(" ".join(["w1"] * n) for n in range(2, 12))]
@@ -23,7 +24,7 @@ def tokenizer_of(family):
 
 def sequences(tokenizer, texts, max_length, pairs="cross"):
     examples = pd.DataFrame(dict(zip(("text_a", "text_b"), texts, strict=False)))
-    return tokenizer.sequences(tokenizer.tokenise(examples), pairs, max_length)
+    return tokenizer.sequences(tokenizer.tokenise(examples, max_length), pairs, max_length)
 
 
 def rows(side):
@@ -51,6 +52,34 @@ def test_a_row_that_surely_fits_is_never_cut(family):
     fits = tokenizer.surely_fits(pd.DataFrame({"text_a": texts[0], "text_b": texts[1]}), 12)
     lengths = np.array([len(ids) for ids in make_tokenizer(family)(*texts)["input_ids"]])
     assert fits.sum() > 50 and lengths[fits].max() <= 12 < lengths.max()
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
+def test_long_texts_keep_the_tokens_that_they_would_have_had_whole(family, monkeypatch):
+    monkeypatch.setattr("tunesemble.core.data.tokens.CHUNK_TEXTS", 16)
+    monkeypatch.setattr("tunesemble.core.data.tokens.BATCH_CHARACTERS", 3000)
+    random = np.random.default_rng(0)
+    # Words with few tokens for their length make the first look at a text too short.
+    kinds = (["good ", "w1", "  ", "\n", "東京", "!"], ["x" * 150, " ", " " * 90], ["ab", "\x00", "é"])
+    texts = [["".join(random.choice(kinds[n % 3], random.integers(300))) for n in range(45)] for _ in "ab"]
+    tokenizer, theirs = tokenizer_of(family), make_tokenizer(family)
+    stored = tokenizer.tokenise(pd.DataFrame({"text_a": texts[0], "text_b": texts[1]}), 17)
+    assert max(side.lengths.max() for side in stored) == 18
+    wholes = [theirs(side, add_special_tokens=False)["input_ids"] for side in texts]
+    wholes = [Ragged(np.concatenate(side).astype(int), np.array([*map(len, side)])) for side in wholes]
+    for pairs, max_length in product(("cross", "concat"), (12, 16, 17)):
+        both = (tokenizer.sequences(given, pairs, max_length) for given in (stored, wholes))
+        for ours, expected in zip(*both, strict=True):
+            assert rows(ours) == rows(expected)
+            assert ours.truncated.tolist() == expected.truncated.tolist()
+
+
+def test_only_the_start_of_a_long_text_is_tokenised():
+    tokenizer, read = tokenizer_of("bert"), []
+    encode = tokenizer.backend.encode_batch_fast
+    tokenizer.backend = SimpleNamespace(encode_batch_fast=lambda t, **k: read.extend(t) or encode(t, **k))
+    (text,) = tokenizer.tokenise(pd.DataFrame({"text_a": ["a good ball " * 10_000] * 3}), 64)
+    assert len(text.ids) == 3 * 65 and sum(map(len, read)) < 3 * 1000
 
 
 def test_a_pair_encoded_apart_is_two_single_texts():
