@@ -60,7 +60,9 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
     from tunesemble.reports.preflight import preflight
 
     plan = Plan(study, out, set)
-    result = preflight(plan.study, plan.dataset, plan.space.sample_specs, plan.space.planned_trials())
+    result = preflight(
+        plan.study, plan.dataset, plan.space.sample_specs, plan.space.planned_trials(), plan.space.find
+    )
     return result | {"space": list(plan.space.dimensions)}
 
 

@@ -11,14 +11,14 @@ from typing import Any
 from tunesemble.core.config.study_file import Changes, StudySource, load_study
 from tunesemble.core.data.dataset import prepare
 from tunesemble.core.errors import RunError
-from tunesemble.core.models.pretrained import Pretrained, find_pretrained
+from tunesemble.core.models.pretrained import Pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.folder_setup import data_rules, describe_rows, refuse_unusable, set_up
 from tunesemble.core.store.lease import Lease
 from tunesemble.core.store.records import Proposal, next_number
 from tunesemble.core.store.storage import Storage, file_name
-from tunesemble.core.store.token_store import store_tokens
+from tunesemble.core.store.study_encoders import StudyEncoders, pin_encoder
 from tunesemble.ensembling.selection import check_settings, needed_checkpoints, refuse_empty
 from tunesemble.reports.progress import SearchProgress, StatusLine
 from tunesemble.reports.row_notes import row_notes
@@ -43,10 +43,11 @@ class Plan:
         self.dataset = prepare(self.study.tasks, self.study.split, frames, data_rules(self.storage))
         self.tasks = self.dataset.definitions
         refuse_unusable(self.storage, self.study, self.dataset)
+        self.encoders = StudyEncoders(self.storage)
 
     @cached_property
     def space(self) -> Space:
-        return Space.of_dataset(self.study, self.dataset)
+        return Space.of_dataset(self.study, self.dataset, self.encoders.find)
 
     @contextmanager
     def opened(self, encoders: list[Pretrained], searching: bool) -> Iterator[tuple[StudyFolder, Lease]]:
@@ -59,7 +60,7 @@ class Plan:
             for change in changes:
                 say(f"Changed since the last run: {change}", stderr=True)
             for encoder in encoders:
-                store_tokens(folder, encoder)
+                pin_encoder(folder, encoder)
             yield folder, lease
 
 
@@ -67,9 +68,12 @@ def train_one(plan: Plan) -> dict[str, Any]:
     from tunesemble.core.hardware import best_device
     from tunesemble.core.training.trial import run_trial
 
-    spec, rungs = ModelSpec.of(plan.study.fixed, plan.tasks), plan.study.search.checkpoints
+    spec, rungs = (
+        ModelSpec.of(plan.study.fixed, plan.tasks, plan.encoders.find),
+        plan.study.search.checkpoints,
+    )
     with (
-        plan.opened([find_pretrained(spec.recipe.encoder)], searching=False) as (folder, _),
+        plan.opened([plan.encoders.find(spec.recipe.encoder)], searching=False) as (folder, _),
         StatusLine() as line,
     ):
         trials = folder.trials()

@@ -11,21 +11,21 @@ from tunesemble.core.config.recipe_rules import unmet_need
 from tunesemble.core.config.study import Study
 from tunesemble.core.data.dataset import Dataset, TaskData
 from tunesemble.core.data.tokens import Sequences, load_tokenizer
-from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.pretrained import Find
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder_setup import describe_rows
-from tunesemble.core.training.cost import product_speed, training_seconds
+from tunesemble.core.training.cost import checkpoint_bytes, product_speed, resume_bytes, training_seconds
 
 
 def preflight(
-    study: Study, dataset: Dataset, sample_specs: Sequence[ModelSpec], trials: int | None
+    study: Study, dataset: Dataset, sample_specs: Sequence[ModelSpec], trials: int | None, find: Find
 ) -> dict[str, Any]:
     """`sample_specs` are recipes that the search may run."""
     tasks = dataset.definitions
     # The recipe that cuts most: the shortest limit, on pairs as one sequence.
     tightest = min(sample_specs, key=lambda spec: (spec.recipe.max_length, spec.recipe.pairs != "cross"))
-    checkpoint_bytes = 2 * max(spec.architecture.parameters for spec in sample_specs)
-    all_weights = checkpoint_bytes * study.search.checkpoints * trials if trials else study.search.disk
+    checkpoint = max(map(checkpoint_bytes, sample_specs))
+    all_weights = checkpoint * study.search.checkpoints * trials if trials else study.search.disk
     idle = {
         key: needs
         for key in study.recipe
@@ -38,17 +38,16 @@ def preflight(
                 "kind": data.task.kind,
                 "metric": data.task.metric,
                 **describe_rows(data),
-                **_lengths(data, tightest),
+                **_lengths(data, tightest, find),
             }
             for name, data in dataset.tasks.items()
         },
         "trials": trials,
         "disk_bytes": {
-            "checkpoint": checkpoint_bytes,
+            "checkpoint": checkpoint,
             "weights": min(all_weights, study.search.disk),
-            "running_trial": 6 * checkpoint_bytes,  # Values and two moments, in float32.
-            "export": checkpoint_bytes
-            * (study.ensemble.max_total or study.ensemble.max_members * len(tasks)),
+            "running_trial": max(map(resume_bytes, sample_specs)),
+            "export": checkpoint * (study.ensemble.max_total or study.ensemble.max_members * len(tasks)),
         },
         "notes": [f"recipe.{key} has no effect: it needs {needs[0]}." for key, needs in idle.items()],
     }
@@ -71,8 +70,8 @@ def _forecast(
     return {"trial": trial, "search": min(trial * (trials or math.inf), study.search.time or math.inf)}
 
 
-def _lengths(data: TaskData, spec: ModelSpec) -> dict[str, Any]:
-    tokenizer = load_tokenizer(find_pretrained(spec.recipe.encoder).tokenizer_json)
+def _lengths(data: TaskData, spec: ModelSpec, find: Find) -> dict[str, Any]:
+    tokenizer = load_tokenizer(find(spec.recipe.encoder).tokenizer_json)
     limit = spec.recipe.max_length
 
     def sides(examples: pd.DataFrame) -> list[Sequences]:

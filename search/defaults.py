@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
 
+from tunesemble.core.config.architecture import Architecture
 from tunesemble.core.config.dimensions import Choices, Dimension, Range
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.recipe_rules import default_rate
 from tunesemble.core.config.task import Task
-from tunesemble.core.models.pretrained import find_pretrained
 
 # The three distances differ by orders of magnitude, and so must their weights.
 BREGMAN_RATIOS = {"outputs": [0.0, 0.1, 1.0], "euclidean": [0.0, 0.01, 0.1, 1.0], "kl": [0.0, 1e3, 1e4, 1e5]}
@@ -19,9 +19,11 @@ MOST_FIRST_EXPERTS = 4
 EPOCHS, AMPLE_STEPS = [3, 2, 4], 300
 
 
-def default_space(fixed: Recipe, tasks: Mapping[str, Task]) -> dict[str, Dimension]:
+def default_space(
+    fixed: Recipe, tasks: Mapping[str, Task], architecture: Architecture
+) -> dict[str, Dimension]:
     """The first of each list of choices is the plain one."""
-    rate = default_rate(find_pretrained(fixed.encoder).architecture, fixed.frozen)
+    rate = default_rate(architecture, fixed.frozen)
     return {
         **({"tasks": Choices(_task_choices(list(tasks)))} if len(tasks) > 1 else {}),
         **({"class_weights": Choices(["none", "balanced"])} if _rare_classes_count(tasks) else {}),

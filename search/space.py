@@ -18,9 +18,10 @@ from tunesemble.core.config.study import Study
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.dataset import Dataset
 from tunesemble.core.errors import InputError
-from tunesemble.core.models.pretrained import Pretrained, find_pretrained
+from tunesemble.core.models.pretrained import Find, Pretrained, find_pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.study_encoders import StudyEncoders
 from tunesemble.search.defaults import default_space, first_recipes
 
 Values = dict[str, Any]
@@ -31,11 +32,19 @@ PROBES = 400
 class Space:
     """Building one checks it: every encoder is found, and every key can have an effect."""
 
-    def __init__(self, study: Study, tasks: Mapping[str, Task], train_rows: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        study: Study,
+        tasks: Mapping[str, Task],
+        train_rows: Mapping[str, int],
+        find: Find = find_pretrained,
+    ) -> None:
+        self.find = find
         self.study, self.tasks, self.train_rows, self.fixed = study, tasks, train_rows, study.fixed
         given = study.dimensions
         if given is None:
-            given = {key: d for key, d in default_space(self.fixed, tasks).items() if key not in study.recipe}
+            default = default_space(self.fixed, tasks, find(self.fixed.encoder).architecture)
+            given = {key: d for key, d in default.items() if key not in study.recipe}
         self.dimensions = {key: self._tidy(key, given[key]) for key in sorted(given, key=dependency_order)}
         self.given = [flatten(changes) for changes in study.search.recipes]
         self.sample_specs = [self.spec(values) for values in self.given]
@@ -47,19 +56,19 @@ class Space:
     @classmethod
     def of_folder(cls, folder: StudyFolder) -> "Space":
         rows = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
-        return cls(folder.study, folder.tasks, rows)
+        return cls(folder.study, folder.tasks, rows, StudyEncoders(folder.storage).find)
 
     @classmethod
-    def of_dataset(cls, study: Study, dataset: Dataset) -> "Space":
+    def of_dataset(cls, study: Study, dataset: Dataset, find: Find = find_pretrained) -> "Space":
         rows = {name: len(data.train) for name, data in dataset.tasks.items()}
-        return cls(study, dataset.definitions, rows)
+        return cls(study, dataset.definitions, rows, find)
 
     def _tidy(self, key: str, dimension: Dimension) -> Dimension:
         """Puts choices in the form that a recorded recipe has, and refuses names that mean nothing."""
         names = [key.partition(".")[2]] if key.startswith("task_weights.") else []
         if isinstance(dimension, Choices) and key == "encoder":
             for name in dimension.values:
-                find_pretrained(name)
+                self.find(name)
         if isinstance(dimension, Choices) and key == "tasks":
             names = [name for subset in dimension.values for name in subset or ()]
             subsets = (
@@ -73,7 +82,7 @@ class Space:
         return self.fixed.with_values(values)
 
     def spec(self, values: Values) -> ModelSpec:
-        return ModelSpec.of(self.recipe(values), self.tasks)
+        return ModelSpec.of(self.recipe(values), self.tasks, self.find)
 
     def is_sensible(self, values: Values) -> bool:
         with suppress(InputError):
@@ -122,7 +131,7 @@ class Space:
             if "encoder" in self.dimensions
             else self.fixed.encoder
         )
-        defaults = with_defaults(self.fixed, self.tasks, find_pretrained(encoder).architecture).flat()
+        defaults = with_defaults(self.fixed, self.tasks, self.find(encoder).architecture).flat()
         for wish in first_recipes(self.fixed, self.tasks, self.train_rows):
             wanted = defaults | wish
             values = self.draw(lambda key, dimension: dimension.nearest(wanted.get(key)))  # noqa: B023
@@ -135,7 +144,7 @@ class Space:
         return list(dict.fromkeys([spec.recipe.encoder for spec in self.sample_specs] + choices))
 
     def encoders(self) -> list[Pretrained]:
-        return [find_pretrained(name) for name in self.encoder_names()]
+        return [self.find(name) for name in self.encoder_names()]
 
     def _probe(self) -> None:
         """Draws recipes until each key is seen to matter; nested conditions make that hard to deduce."""

@@ -27,6 +27,8 @@ FORBIDDEN = {
 }
 # Exports name this module, so it cannot move into the layer that it belongs to.
 PLACED = {("reports", "mlflow_model"): "tracking"}
+SOLE_IMPORTS = {"transformers_loading.py": "transformers", "legacy_bin.py": "pickle"}
+PICKLE_ERROR = ["pickle", "UnpicklingError"]
 MOST_FILES = 16
 SOURCES = {top: sorted((ROOT / top).rglob("*.py")) for top in LAYERS}
 
@@ -47,7 +49,8 @@ def level(top, child):
 def is_allowed(path, name):
     top, child, *_ = path.with_suffix("").relative_to(ROOT).parts
     if name[0] != "tunesemble":
-        return name[0] not in {*FORBIDDEN[top], "transformers", "pickle"}
+        allowed = {SOLE_IMPORTS.get(path.name)}
+        return name[0] not in {*FORBIDDEN[top], "transformers", "pickle"} - allowed or name == PICKLE_ERROR
     return level(top, name[2]) <= level(top, child) if name[1] == top else name[1] in BELOW[top]
 
 

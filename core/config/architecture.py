@@ -1,9 +1,13 @@
-"""An encoder's shape, on which some of a recipe's defaults and limits depend."""
+"""An encoder's shape, on which a recipe's defaults, limits and costs depend."""
+
+from abc import abstractmethod
 
 from tunesemble.core.config.schema import Section
 
 
 class Architecture(Section):
+    """What every encoder has. Each backbone has a subclass, with what it needs to rebuild the encoder."""
+
     vocabulary: int
     width: int
     layers: int
@@ -11,11 +15,53 @@ class Architecture(Section):
     inner_width: int
     max_length: int
     segments: int
-    norm_epsilon: float
     pooler: bool
+
+    @property
+    @abstractmethod
+    def parameters(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def products_per_token(self) -> int:
+        """Multiplications by a weight in one forward pass."""
+
+    def activations_per_token(self, length: int) -> int:
+        """The numbers that a backward pass needs kept, for sequences of that length."""
+        return self.layers * (8 * self.width + 2 * self.inner_width + 2 * self.heads * length)
+
+
+class BertArchitecture(Architecture):
+    """An encoder that minBERT runs."""
+
+    norm_epsilon: float
 
     @property
     def parameters(self) -> int:
         """Of the embeddings and the layers' matrices, which is nearly all."""
-        per_layer = self.width * (4 * self.width + 2 * self.inner_width)
-        return (self.vocabulary + self.max_length) * self.width + self.layers * per_layer
+        return (self.vocabulary + self.max_length) * self.width + self.products_per_token
+
+    @property
+    def products_per_token(self) -> int:
+        return self.layers * self.width * (4 * self.width + 2 * self.inner_width)
+
+
+class TransformersArchitecture(Architecture):
+    """An encoder that transformers runs."""
+
+    # Its config.json, so that an export needs nothing from the hub.
+    config: str
+    all_parameters: int
+    linear_parameters: int
+
+    @property
+    def parameters(self) -> int:
+        return self.all_parameters
+
+    @property
+    def products_per_token(self) -> int:
+        return self.linear_parameters
+
+    def activations_per_token(self, length: int) -> int:
+        """Twice minBERT's, since norms stay in float32 and dropout keeps a mask for each use."""
+        return 2 * super().activations_per_token(length)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tunesemble.core.config.schema import Section, parse
+from tunesemble.core.config.step_cost import StepCost
 
 LossScaling = Literal["none", "stretch", "sigmoid", "shift", "labels_signed", "labels_unit"]
 
@@ -15,6 +16,10 @@ class Smart(Section):
     epsilon: float = Field(1e-3, gt=0, description="Largest change to any coordinate of a word embedding")
     steps: int = Field(1, ge=1, le=20, description="Ascent steps that look for the worst change")
     eta: float | None = Field(None, gt=0, description="Size of an ascent step; by default `epsilon`")
+
+    @property
+    def cost(self) -> StepCost:
+        return StepCost(passes=2 * self.steps + 3, graphs=1) if self.strength else StepCost()
 
 
 class Bregman(Section):
@@ -26,12 +31,25 @@ class Bregman(Section):
         None, ge=0, lt=1, description="The teacher's momentum; by default .99 on outputs, 0 on parameters"
     )
 
+    @property
+    def cost(self) -> StepCost:
+        by_form = {
+            "outputs": StepCost(passes=1, saved_vectors=1, scratch_vectors=0.5),
+            "euclidean": StepCost(saved_vectors=1, scratch_vectors=1),
+            "kl": StepCost(saved_vectors=1, scratch_vectors=0.5),
+        }
+        return by_form[self.form] if self.ratio else StepCost()
+
 
 class Perturbation(Section):
     strength: float = Field(
         0.0, ge=0, alias="lambda", description="Weight of the loss at perturbed parameters; 0 is off"
     )
     epsilon: float = Field(1e-4, gt=0, description="How far every parameter is moved uphill")
+
+    @property
+    def cost(self) -> StepCost:
+        return StepCost(passes=3, scratch_vectors=1) if self.strength else StepCost()
 
 
 class Cosine(Section):
@@ -104,6 +122,9 @@ class Recipe(Section):
     smart: Smart = Smart()
     bregman: Bregman = Bregman()
     perturbation: Perturbation = Perturbation()
+
+    def regulariser_costs(self) -> list[StepCost]:
+        return [section.cost for _, section in self if hasattr(section, "cost")]
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tunesemble.core.config.architecture import Architecture
+from tunesemble.core.config.architecture import Architecture, BertArchitecture
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.task import Task
 from tunesemble.core.errors import InputError, nearest
@@ -81,6 +81,11 @@ def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architec
             raise InputError(f"recipe: {key}: {getattr(recipe, key)} needs {COMPETITION}.")
     if recipe.pooling == "pooler" and not architecture.pooler:
         raise InputError(f"recipe: pooling: {recipe.encoder} has no pretrained pooler. Use first or mean.")
+    if recipe.adapter == "pal" and not isinstance(architecture, BertArchitecture):
+        raise InputError(
+            f"recipe: adapter: pal works inside the layers of BERT, DistilBERT, RoBERTa and XLM-RoBERTa, "
+            f"and {recipe.encoder} is none of them. Use bottleneck or none."
+        )
     if recipe.adapter == "pal" and (recipe.adapter_size or 0) % PAL_HEADS:
         raise InputError(f"recipe: adapter_size must be a multiple of a PAL's {PAL_HEADS} attention heads.")
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from tunesemble.core.config.architecture import BertArchitecture
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.task import Task
 from tunesemble.core.models.adapters import ADAPTERS, Adapter
@@ -27,7 +28,7 @@ class Model(nn.Module):
         super().__init__()
         recipe, architecture = spec.recipe, spec.architecture
         self.spec = spec
-        self.encoder: Backbone = Encoder(architecture, with_pooler=recipe.pooling == "pooler")
+        self.encoder = _backbone(spec)
         self.poolings = [_pooling(task, recipe) for task in spec.tasks]
         adapter = ADAPTERS[recipe.adapter]
         self.adapters = nn.ModuleList(adapter(architecture, recipe.adapter_size or 0) for _ in spec.tasks)
@@ -63,6 +64,15 @@ class Model(nn.Module):
             value = weights[name].to(device, dtype if self.roles[name].runs_in_half else torch.float32)
             torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=False))
         return self.to(device)  # For buffers.
+
+
+def _backbone(spec: ModelSpec) -> Backbone:
+    with_pooler = spec.recipe.pooling == "pooler"
+    if isinstance(spec.architecture, BertArchitecture):
+        return Encoder(spec.architecture, with_pooler)
+    from tunesemble.core.models.transformers_backbone import TransformersBackbone
+
+    return TransformersBackbone(spec.architecture, with_pooler, spec.recipe.dropout)
 
 
 def _pooling(task: Task, recipe: Recipe) -> str:

@@ -1,132 +1,160 @@
-"""Finds a pretrained encoder by hub name or folder, and reads its shape and tokenizer. No torch."""
+"""Finds a pretrained encoder by hub name or folder, and reads its shape and tokenizer."""
 
 import hashlib
 import json
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from tokenizers import BertWordPieceTokenizer, Tokenizer
-
-from tunesemble.core.config.architecture import Architecture
+from tunesemble.core.config.architecture import BertArchitecture, TransformersArchitecture
 from tunesemble.core.errors import InputError
+from tunesemble.core.models.encoder_files import (
+    CONFIG,
+    encoder_files,
+    read_settings,
+    tensor_names,
+    weight_files,
+)
+from tunesemble.core.models.pretrained_tokenizer import table_rows_needed, tokenizer_json
 
-FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
-WEIGHTS = "model.safetensors"
-FILES = [WEIGHTS, "config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"]
+MINBERT_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
 # JSON from an encoder's name to a copy of it. On a cluster the name may be a folder on another machine.
 ENCODER_PATHS = "TUNESEMBLE_ENCODERS"
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where an encoder's files are on this machine."""
+
+    name: str
+    folder: Path
+    # The hub's commit; None for a folder.
+    revision: str | None
+    # Each file's name, size and time of change, so that nothing is remembered of a file that has changed.
+    stamps: tuple[tuple[str, int, int], ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Pretrained:
-    weights: Path
-    architecture: Architecture
+    source: Source
+    architecture: BertArchitecture | TransformersArchitecture
     tokenizer_json: str = field(repr=False)
-    # RoBERTa's position table starts with rows for padding, which no real token uses.
-    first_position: int
 
     @cached_property
     def tokenizer_digest(self) -> str:
         return hashlib.sha256(self.tokenizer_json.encode()).hexdigest()[:16]
 
 
-@cache
+# From an encoder's name: `find_pretrained`, or a study's own.
+Find = Callable[[str], Pretrained]
+
+
 def find_pretrained(name: str) -> Pretrained:
+    """As it is now. Within a study use `StudyEncoders`, which keeps to what the study began with."""
+    return read_pretrained(locate(name))
+
+
+def locate(name: str, revision: str | None = None) -> Source:
+    """Downloads the encoder if need be. `revision` is for the hub."""
     place = Path(json.loads(os.environ.get(ENCODER_PATHS, "{}")).get(name, name))
-    folder = place if place.is_dir() else _download(name)
-    for needed in ("config.json", WEIGHTS):
-        if not (folder / needed).is_file():
-            raise InputError(f"The encoder {name!r} has no {needed}.")
+    with _naming_damage(name):
+        is_folder = place.is_dir()
+        folder = place.absolute() if is_folder else _download(name, revision)
+        for needed in [folder / CONFIG, *(weight_files(folder) or [folder / "model.safetensors"])]:
+            if not needed.is_file():
+                raise InputError(f"The encoder {name!r} has no {needed.name}.")
+        stamps = tuple((f.name, f.stat().st_size, f.stat().st_ctime_ns) for f in encoder_files(folder))
+    return Source(name, folder, None if is_folder else folder.name, stamps)
+
+
+@cache
+def file_digests(source: Source) -> dict[str, str]:
+    digests = {}
+    for name, _, _ in source.stamps:
+        with (source.folder / name).open("rb") as file:
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+@cache
+def read_pretrained(source: Source) -> Pretrained:
+    """An encoder that minBERT runs is read without torch or transformers."""
+    name, folder = source.name, source.folder
+    with _naming_damage(name):
+        config, stored = _read_config(name, folder), tensor_names(folder)
+        architecture: BertArchitecture | TransformersArchitecture
+        if _suits_minbert(config):
+            architecture = _bert_architecture(config, any(n.endswith("pooler.dense.weight") for n in stored))
+        else:
+            from tunesemble.core.models.transformers_backbone import examine
+
+            architecture = examine(source, config)
+        tokenizer = tokenizer_json(name, folder, config["model_type"])
+        if (needed := table_rows_needed(tokenizer)) > architecture.vocabulary:
+            raise InputError(
+                f"The encoder {name!r} has a tokenizer of {needed:,} tokens, but embeddings for only "
+                f"{architecture.vocabulary:,}. If tokens were added, call the model's "
+                "resize_token_embeddings and save it again; else use the tokenizer that it was trained with."
+            )
+    return Pretrained(source, architecture, tokenizer)
+
+
+@contextmanager
+def _naming_damage(name: str) -> Iterator[None]:
     try:
-        config = json.loads((folder / "config.json").read_bytes())
-        _refuse_unsupported(name, config)
-        with safe_open(folder / WEIGHTS, "np") as stored:
-            pooler = any(key.endswith("pooler.dense.weight") for key in stored.keys())  # noqa: SIM118
-        first_position = config.get("pad_token_id", 1) + 1 if "roberta" in config["model_type"] else 0
-        architecture = Architecture(
-            vocabulary=config["vocab_size"],
-            width=config.get("dim") or config["hidden_size"],
-            layers=config.get("n_layers") or config["num_hidden_layers"],
-            heads=config.get("n_heads") or config["num_attention_heads"],
-            inner_width=config.get("hidden_dim") or config["intermediate_size"],
-            max_length=config["max_position_embeddings"] - first_position,
-            segments=0 if config["model_type"] == "distilbert" else config["type_vocab_size"],
-            norm_epsilon=config.get("layer_norm_eps", 1e-12),
-            pooler=pooler,
-        )
-        return Pretrained(folder / WEIGHTS, architecture, _tokenizer_json(name, folder), first_position)
+        yield
     except InputError:
         raise
     except Exception as error:  # tokenizers raises the base class itself.
-        raise InputError(f"The encoder {name!r} is damaged or incomplete: {_cause(error)}") from None
+        cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        raise InputError(f"The encoder {name!r} is damaged or incomplete: {cause}") from None
 
 
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0]
+@cache
+def _download(name: str, revision: str | None) -> Path:
+    from tunesemble.core.models.hub import download
+
+    return download(name, revision, check=lambda folder: _read_config(name, folder))
 
 
-def _download(name: str) -> Path:
-    from huggingface_hub import constants, snapshot_download
-    from huggingface_hub.errors import LocalEntryNotFoundError
-    from huggingface_hub.utils import disable_progress_bars
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    """Refuses what neither minBERT nor transformers would compute as it was trained."""
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"The encoder {name!r} has no {CONFIG}.")
+    config = {"model_type": "bert"} | read_settings(folder, CONFIG)  # The first BERTs predate that key.
+    if config["model_type"] in MINBERT_FAMILIES:
+        for key, value in {"position_embedding_type": "absolute", "is_decoder": False}.items():
+            if config.get(key, value) != value:
+                raise InputError(
+                    f"The encoder {name!r} has {key}={config[key]!r}; only {value!r} is supported."
+                )
+    if not _suits_minbert(config):
+        from tunesemble.core.models.transformers_loading import refuse_unloadable
 
-    constants.HF_HUB_DISABLE_TELEMETRY = True
-    try:
-        # The copy on disk comes first: a study must not change encoders when the hub's main branch moves.
-        try:
-            cached = Path(snapshot_download(name, allow_patterns=FILES, local_files_only=True))
-            if (cached / WEIGHTS).exists() and any(
-                (cached / f).exists() for f in ("tokenizer.json", "vocab.txt")
-            ):
-                return cached
-        except LocalEntryNotFoundError:
-            pass
-        with disable_progress_bars():
-            # The configuration alone, so that an unsupported model is refused before its weights are fetched.
-            config = Path(snapshot_download(name, allow_patterns="config.json")) / "config.json"
-        _refuse_unsupported(name, json.loads(config.read_bytes()))
-        return Path(snapshot_download(name, allow_patterns=FILES))
-    except InputError:
-        raise
-    except Exception as error:  # The hub's client raises many unrelated kinds.
-        raise InputError(
-            f"The encoder {name!r} is neither a folder nor to be had from the hub: {_cause(error)}"
-        ) from None
+        refuse_unloadable(name, config)
+    return config
 
 
-def _refuse_unsupported(name: str, config: dict[str, Any]) -> None:
-    # The first BERT uploads predate the `model_type` key.
-    family = config.setdefault("model_type", "bert")
-    if family not in FAMILIES:
-        raise InputError(f"The encoder {name!r} is a {family!r} model. Supported: {', '.join(FAMILIES)}.")
-    supported = {"hidden_act": "gelu", "activation": "gelu", "position_embedding_type": "absolute"}
-    for key, value in (supported | {"is_decoder": False}).items():
-        if config.get(key, value) != value:
-            raise InputError(f"The encoder {name!r} has {key}={config[key]!r}; only {value!r} is supported.")
+def _suits_minbert(config: dict[str, Any]) -> bool:
+    activations = {config.get(key, "gelu") for key in ("hidden_act", "activation")}
+    return config["model_type"] in MINBERT_FAMILIES and activations == {"gelu"}
 
 
-def _tokenizer_json(name: str, folder: Path) -> str:
-    if (folder / "tokenizer.json").is_file():
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    elif (folder / "vocab.txt").is_file():
-        settings_file = folder / "tokenizer_config.json"
-        settings = json.loads(settings_file.read_bytes()) if settings_file.is_file() else {}
-        # Others, such as BertJapaneseTokenizer, also keep a vocab.txt but cut words by other rules.
-        kind = (settings.get("tokenizer_class") or "BertTokenizer").removesuffix("Fast")
-        if kind not in ("BertTokenizer", "DistilBertTokenizer"):
-            raise InputError(f"The encoder {name!r} has no tokenizer.json, and its {kind} is not supported.")
-        tokenizer = BertWordPieceTokenizer(
-            str(folder / "vocab.txt"),
-            lowercase=settings.get("do_lower_case", True),
-            strip_accents=settings.get("strip_accents"),
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        )
-    else:
-        raise InputError(f"The encoder {name!r} has neither tokenizer.json nor vocab.txt.")
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer.to_str()
+def _bert_architecture(config: dict[str, Any], pooler: bool) -> BertArchitecture:
+    # RoBERTa's position table starts with rows for padding, which no real token uses.
+    first_position = config.get("pad_token_id", 1) + 1 if "roberta" in config["model_type"] else 0
+    return BertArchitecture(
+        vocabulary=config["vocab_size"],
+        width=config.get("dim") or config["hidden_size"],
+        layers=config.get("n_layers") or config["num_hidden_layers"],
+        heads=config.get("n_heads") or config["num_attention_heads"],
+        inner_width=config.get("hidden_dim") or config["intermediate_size"],
+        max_length=config["max_position_embeddings"] - first_position,
+        segments=0 if config["model_type"] == "distilbert" else config["type_vocab_size"],
+        norm_epsilon=config.get("layer_norm_eps", 1e-12),
+        pooler=pooler,
+    )

@@ -1,21 +1,51 @@
-"""A rough forecast of training time, from arithmetic and this machine's speed at one matrix product."""
+"""Forecasts of what a trial costs in time, memory and disk, from its recipe and its encoder's shape."""
 
 import time
 from collections.abc import Mapping
 
-import torch
-
-from tunesemble.core.hardware import best_device, compute_dtype
+from tunesemble.core.config.step_cost import StepCost
 from tunesemble.core.models.spec import ModelSpec
 
+# Saved: the weights and AdamW's two moments. Scratch: the gradient, the half-precision copy and its
+# gradient, and a checkpoint being made.
+PLAIN_STEP = StepCost(passes=3, graphs=1, saved_vectors=3, scratch_vectors=3.5)
+PROCESS_BYTES = 1 << 30
 # At this width a step's other work equals its matrix products, which grow with the square of the width.
 BALANCED_WIDTH = 192
 # Python's time to launch one layer's kernels, forwards and back. No device can go faster.
 LAUNCH_SECONDS = 1e-3
 
 
+def step_cost(spec: ModelSpec) -> StepCost:
+    surgery = StepCost(saved_vectors=len(spec.tasks) * (spec.recipe.surgery != "none"))
+    return sum(spec.recipe.regulariser_costs(), PLAIN_STEP + surgery)
+
+
+def checkpoint_bytes(spec: ModelSpec) -> int:
+    return 2 * spec.architecture.parameters
+
+
+def resume_bytes(spec: ModelSpec) -> int:
+    """An upper estimate, since frozen weights and unused words are left out."""
+    return 4 * step_cost(spec).saved_vectors * spec.architecture.parameters
+
+
+def memory_need(spec: ModelSpec) -> float:
+    """An upper estimate in bytes, for a batch of sequences that all reach `max_length`."""
+    recipe, shape, cost = spec.recipe, spec.architecture, step_cost(spec)
+    sides = 1 if recipe.pairs == "cross" else max(len(task.text) for task in spec.tasks)
+    tokens = sides * recipe.batch_size * recipe.max_length
+    activations = cost.graphs * tokens * shape.activations_per_token(recipe.max_length)
+    weights = (cost.saved_vectors + cost.scratch_vectors) * shape.parameters
+    return PROCESS_BYTES + 4 * weights + activations * (4 if recipe.precision == "float32" else 2)
+
+
 def product_speed(spec: ModelSpec) -> float:
     """Floating-point operations a second, on a product like those in the encoder's layers."""
+    import torch  # Only here, since a search's driver uses the rest and is spared loading it.
+
+    from tunesemble.core.hardware import best_device, compute_dtype
+
     device, shape = best_device(), spec.architecture
     dtype = compute_dtype(spec.recipe.precision, device)
     tokens = torch.ones(1024, shape.width, dtype=dtype, device=device)
@@ -37,15 +67,8 @@ def training_seconds(
 ) -> float:
     """For one trial with the machine to itself."""
     recipe, shape = spec.recipe, spec.architecture
-    # In forward passes, of which a backward pass costs two.
-    passes = (
-        3
-        + (2 * recipe.smart.steps + 3) * bool(recipe.smart.strength)
-        + 3 * bool(recipe.perturbation.strength)
-    )
-    passes += bool(recipe.bregman.ratio) and recipe.bregman.form == "outputs"
-    passes = 1 if spec.has_fixed_features and not recipe.smart.strength else passes * recipe.epochs
-    per_token = 2 * shape.layers * shape.width * (4 * shape.width + 2 * shape.inner_width)
+    passes = 1 if spec.trains_on_pooled else step_cost(spec).passes * recipe.epochs
+    per_token = 2 * shape.products_per_token
     overhead, seconds = 1 + (BALANCED_WIDTH / shape.width) ** 2, 0.0
     for task in spec.tasks:
         used = min(rows[task.name], recipe.max_rows or rows[task.name])

@@ -74,7 +74,7 @@ class Gradient:
 
     def compute(self, loss: Tensor, accumulate: bool = False) -> None:
         """Put the gradient of `loss` in `vector`, or add it."""
-        gradients = torch.autograd.grad(loss, self.parameters, self.loss_scale, allow_unused=True)
+        gradients = torch.autograd.grad(loss * self.loss_scale, self.parameters, allow_unused=True)
         for piece, gradient in zip(self.pieces, gradients, strict=True):
             if gradient is not None and self.scaled:
                 gradient = gradient.float() / self.loss_scale

@@ -114,7 +114,7 @@ class Batcher:
                 weights *= len(weights) / (len(task.classes) * np.bincount(split.labels)[split.labels])
             self.row_weights.append(weights)
         self.pooled = []
-        if spec.has_fixed_features and not spec.recipe.smart.strength:  # SMART needs the embeddings.
+        if spec.trains_on_pooled:
             self.pooled = [pool_all(learner.model, task, sides) for task, sides in enumerate(self.sides)]
 
     def batch(self, task: int, rows: np.ndarray) -> Batch:

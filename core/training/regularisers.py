@@ -41,7 +41,7 @@ class Smoothness(Regulariser):
         for _ in range(settings.steps):
             shifted = (embedded + shift).requires_grad_()
             divergence = head.divergence(self.learner.output(clean.batch, shifted), target)
-            (ascent,) = torch.autograd.grad(divergence, shifted, self.learner.gradient.loss_scale)
+            (ascent,) = torch.autograd.grad(divergence * self.learner.gradient.loss_scale, shifted)
             # The largest entry is taken per token, as in the authors' code. Where there is none, stay put.
             direction = (ascent / ascent.abs().amax(-1, keepdim=True)).nan_to_num_(0.0)
             shift = shift.add_(direction, alpha=settings.eta).clamp_(-settings.epsilon, settings.epsilon)

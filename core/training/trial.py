@@ -17,12 +17,12 @@ from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.models.model import initial_weights
-from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.store.failures import keep_traceback
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file, trial_file
 from tunesemble.core.store.predictions import write_predictions
 from tunesemble.core.store.records import Checkpoint, Outcome, signed_score
 from tunesemble.core.store.storage import StorageError
+from tunesemble.core.store.study_encoders import EncoderChanged, StudyEncoders
 from tunesemble.core.store.token_store import read_encoded
 from tunesemble.core.training.resume import load_state, save_state
 from tunesemble.core.training.trainer import Trainer
@@ -42,9 +42,9 @@ def run_trial(
 ) -> Generator[Checkpoint, None, None]:
     """Yields each checkpoint once it is stored, and records how the trial ended.
 
-    At the deadline it makes a last checkpoint and stays unfinished. So it does if the storage fails,
-    which is raised: the trial is not to blame, and can go on later. After an error that may pass, it
-    tries again from its last checkpoint.
+    At the deadline it makes a last checkpoint and stays unfinished. So it does if the storage fails or
+    the encoder has changed, which is raised: the trial is not to blame, and can go on later. After an
+    error that may pass, it tries again from its last checkpoint.
     """
     failures = 0
     while True:
@@ -53,7 +53,7 @@ def run_trial(
                 failures = 0
                 yield checkpoint
             return
-        except StorageError:
+        except (StorageError, EncoderChanged):
             raise
         except (InputError, RunError) as error:  # These would only happen again.
             folder.end_trial(number, Outcome(state="failed", reason=_first_line(error)))
@@ -115,7 +115,7 @@ class _Run:
         self.row_seconds: dict[str, float] = {}
         self.trainer = Trainer(
             self.spec,
-            initial_weights(self.spec, find_pretrained(self.spec.recipe.encoder)),
+            initial_weights(self.spec, StudyEncoders(folder.storage).find(self.spec.recipe.encoder)),
             read_encoded(folder, self.spec, "train"),
             device,
         )

@@ -16,13 +16,14 @@ from tunesemble.core.config.study import Ensembling
 from tunesemble.core.config.study_file import Changes, parse_changes
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.hardware import best_device
-from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.scores import Estimate
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.openings import read_openings
 from tunesemble.core.store.storage import Storage
-from tunesemble.core.store.token_store import read_encoded, store_tokens, tokenizer_file
+from tunesemble.core.store.study_encoders import StudyEncoders, pin_encoder
+from tunesemble.core.store.token_store import read_encoded, tokenizer_file
 from tunesemble.core.training.trainer import Trainer
 from tunesemble.ensembling.export.baselines import Baseline, Baselines
 from tunesemble.ensembling.export.distillation import DISTILLED, Distillation, TaskDistillation, TeacherScores
@@ -45,7 +46,9 @@ def student_spec(folder: StudyFolder, teacher: Export, changes: Changes) -> Mode
             )
         values |= flatten({key.removeprefix("recipe."): value})
     return ModelSpec.of(
-        folder.study.fixed.with_values(values), {name: folder.tasks[name] for name in teacher.tasks}
+        folder.study.fixed.with_values(values),
+        {name: folder.tasks[name] for name in teacher.tasks},
+        StudyEncoders(folder.storage).find,
     )
 
 
@@ -61,14 +64,14 @@ def _first_encoder(folder: StudyFolder, teacher: Export) -> str:
 def train_student(
     folder: StudyFolder, teacher: Export, spec: ModelSpec, report: Callable[[float], None]
 ) -> bytes:
-    pretrained = find_pretrained(spec.recipe.encoder)
-    store_tokens(folder, pretrained)
+    pretrained = StudyEncoders(folder.storage).find(spec.recipe.encoder)
+    pin_encoder(folder, pretrained)
     data = read_encoded(folder, spec, "train")
     taught = [
         replace(split, targets=teacher.committee(task.name).predict(folder.examples(task.name, "train")))
         for task, split in zip(spec.tasks, data, strict=True)
     ]
-    trainer = Trainer(spec, pretrained, taught, best_device())
+    trainer = Trainer(spec, initial_weights(spec, pretrained), taught, best_device())
     for done in range(len(trainer.plan)):
         trainer.step()
         report(done / len(trainer.plan))

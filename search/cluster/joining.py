@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import ray
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.pretrained import Source
 from tunesemble.core.own_code import copy_code
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.autoscaler import launchable_workers, wait_for_node
@@ -32,7 +32,7 @@ def join_cluster(address: str, folder: StudyFolder, space: Space, scratch: Path)
             f"{folder.storage.url()} is inside the job's temporary folder, which Ray deletes. "
             "Give --out a shared mount or a bucket."
         )
-    environment: dict = {"env_vars": share_encoders(folder.storage, _encoder_names(folder, space))}
+    environment: dict = {"env_vars": share_encoders(folder.storage, _sources(folder, space))}
     # Ray refuses to merge two lists of modules. A job that brings its own may well bring ours.
     if "py_modules" not in json.loads(os.environ.get(JOB_CONFIG, "{}")).get("runtime_env", {}):
         copy_code(scratch / "code")
@@ -58,14 +58,13 @@ def _refuse_unusable_address(address: str) -> None:
         raise InputError(f"RAY_ADDRESS is {address}, where no Ray head answers: {error}") from None
 
 
-def _encoder_names(folder: StudyFolder, space: Space) -> set[str]:
+def _sources(folder: StudyFolder, space: Space) -> set[Source]:
     """An unfinished trial may be from before the study changed encoders."""
-    names = set(space.encoder_names())
+    sources = {encoder.source for encoder in space.encoders()}
     for name in {trial.spec.recipe.encoder for trial in folder.trials() if not trial.outcome}:
         with suppress(InputError):  # Then that trial alone fails, and says why.
-            find_pretrained(name)
-            names.add(name)
-    return names
+            sources.add(space.find(name).source)
+    return sources
 
 
 def place_on_cluster(folder: StudyFolder, space: Space, tell: Tell) -> Placement:

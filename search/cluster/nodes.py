@@ -7,7 +7,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.pretrained import locate
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.placement import Node
 from tunesemble.search.cluster.shared_encoders import fetch_encoders
@@ -52,7 +52,7 @@ def open_on_this_node(location: str, study_id: str | None = None) -> StudyFolder
         ) from None
     try:
         for name in fetch_encoders():
-            find_pretrained(name)
+            locate(name)
     except Exception as error:
         raise InputError(f"{node} cannot get the encoder from {location}: {error}") from None
     return folder

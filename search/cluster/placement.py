@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from tunesemble.core.config.study import Resources
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.training.cost import memory_need
 
 # More at once would each be proposed knowing little about the others.
 MOST_AT_ONCE = 4
-PROCESS_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -44,23 +44,6 @@ def shortfall(nodes: Sequence[Node], cpus: int, gpus: float) -> str | None:
         return None
     have = "; ".join(dict.fromkeys(describe(node.cpus, node.gpus) for node in nodes))
     return f"resources: a trial needs {describe(cpus, gpus)}, but the nodes have {have}."
-
-
-def memory_need(spec: ModelSpec) -> float:
-    """An upper estimate in bytes, for a batch of sequences that all reach `max_length`."""
-    recipe, shape = spec.recipe, spec.architecture
-    # Values, gradient and two moments; the half-precision copy and its gradient; a checkpoint being made.
-    vectors = 6.5 + 1.5 * bool(recipe.bregman.ratio) + bool(recipe.perturbation.strength)
-    vectors += len(spec.tasks) * (recipe.surgery != "none")
-    per_token = 8 * shape.width + 2 * shape.inner_width + 2 * shape.heads * recipe.max_length
-    activations = (
-        recipe.batch_size
-        * recipe.max_length
-        * shape.layers
-        * per_token
-        * (4 if recipe.precision == "float32" else 2)
-    )
-    return PROCESS_BYTES + 4 * vectors * shape.parameters + activations * (2 if recipe.smart.strength else 1)
 
 
 def place(

@@ -9,33 +9,25 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tunesemble.core.models.pretrained import ENCODER_PATHS, FILES, find_pretrained
+from tunesemble.core.models.pretrained import ENCODER_PATHS, Source, file_digests
 from tunesemble.core.store.storage import Storage
 
 ENCODERS = "encoders"
 COMPLETE = "complete"
 
 
-def encoder_files(name: str) -> list[Path]:
-    folder = find_pretrained(name).weights.parent
-    return [folder / file for file in FILES if (folder / file).is_file()]
-
-
-def share_encoders(storage: Storage, names: Iterable[str]) -> dict[str, str]:
+def share_encoders(storage: Storage, sources: Iterable[Source]) -> dict[str, str]:
     """Stores each under its digest, once. Returns the environment that leads a worker to them."""
     places = {}
-    for name in names:
-        files, digest = encoder_files(name), hashlib.sha256()
-        for file in files:
-            with file.open("rb") as opened:
-                digest.update(hashlib.file_digest(opened, "sha256").digest())
-        place = f"{ENCODERS}/{digest.hexdigest()[:16]}"
+    for source in sources:
+        digests = file_digests(source)
+        place = f"{ENCODERS}/{hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:16]}"
         if not storage.exists(f"{place}/{COMPLETE}"):
-            for file in files:
-                with storage.creating(f"{place}/{file.name}") as draft:
-                    shutil.copyfile(file, draft)
+            for file in digests:
+                with storage.creating(f"{place}/{file}") as draft:
+                    shutil.copyfile(source.folder / file, draft)
             storage.write(f"{place}/{COMPLETE}", b"\n")
-        places[name] = storage.url(place)
+        places[source.name] = storage.url(place)
     return {ENCODER_PATHS: json.dumps(places)}
 
 

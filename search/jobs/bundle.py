@@ -12,7 +12,7 @@ from tunesemble.core.config.study import Study
 from tunesemble.core.config.study_file import FILE_KEYS
 from tunesemble.core.data.files import open_bytes
 from tunesemble.core.errors import InputError
-from tunesemble.search.cluster.shared_encoders import encoder_files
+from tunesemble.core.models.encoder_files import encoder_files
 from tunesemble.search.jobs.entry import ENCODER_INDEX, PIECE, STUDY
 
 # Ray's dashboard takes at most 100 MiB in one request.
@@ -45,7 +45,7 @@ def pack(study: Study, frames: Mapping[str, Any], encoders: Iterable[str], scrat
     with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
         tar.add(contents, ".")
         for name, folder in folders.items():
-            for file in encoder_files(name):
+            for file in encoder_files(Path(name)):
                 tar.add(file, f"{folder}/{file.name}")
     return _cut(archive)
 

@@ -10,7 +10,7 @@ from support.studies import snapshot
 
 import tunesemble
 from tunesemble.core.errors import InputError
-from tunesemble.core.models.pretrained import ENCODER_PATHS, find_pretrained
+from tunesemble.core.models.pretrained import ENCODER_PATHS
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.reports.tracking.tracker import import_mlflow
 
@@ -22,7 +22,6 @@ def old(tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.setenv(ENCODER_PATHS, json.dumps({"random-encoder": str(tmp_path / "encoder")}))
-    find_pretrained.cache_clear()
     return tmp_path
 
 

@@ -9,6 +9,15 @@ from tokenizers.pre_tokenizers import ByteLevel
 from support.studies import VOCABULARY
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
+# Run by transformers. Each with what sets its published models apart.
+OTHER_FAMILIES = {
+    "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2, "pad_token_id": 0}
+    | {"cls_token_id": 2, "bos_token_id": 2, "sep_token_id": 3, "eos_token_id": 3},
+    "mpnet": {},
+    "deberta-v2": {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]}
+    | {"share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False},
+    "electra": {"embedding_size": 16},
+}
 CHARACTERS = string.ascii_lowercase + string.digits + string.punctuation
 ROBERTA_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 # Our name for each part of a layer, then BERT's and DistilBERT's.
@@ -25,6 +34,13 @@ LAYER_PARTS = [
 
 
 def make_tokenizer(family):
+    if family == "deberta-v2":
+        pieces = ["▁", *CHARACTERS, *(f"▁{word}" for word in VOCABULARY[5:])]
+        vocab = [(piece, 0.0) for piece in VOCABULARY[:5]] + [(piece, -3.0) for piece in pieces]
+        return transformers.DebertaV2Tokenizer(vocab=vocab)
+    if family == "mpnet":
+        pieces = dict.fromkeys([*ROBERTA_SPECIALS, "[UNK]", *VOCABULARY[5:], *CHARACTERS])
+        return transformers.MPNetTokenizer(vocab={piece: number for number, piece in enumerate(pieces)})
     if family == "roberta":
         pieces = [*ROBERTA_SPECIALS, *sorted(ByteLevel.alphabet()), "Ġw", "oo"]
         vocab = {piece: number for number, piece in enumerate(pieces)}
@@ -34,11 +50,11 @@ def make_tokenizer(family):
         vocab = [(piece, 0.0) for piece in ROBERTA_SPECIALS] + [(piece, -3.0) for piece in pieces]
         return transformers.XLMRobertaTokenizer(vocab=vocab)
     pieces = dict.fromkeys([*VOCABULARY, *CHARACTERS, *(f"##{character}" for character in CHARACTERS)])
-    kind = transformers.BertTokenizer if family == "bert" else transformers.DistilBertTokenizer
+    kind = transformers.BertTokenizer if family in ("bert", "electra") else transformers.DistilBertTokenizer
     return kind(vocab={piece: number for number, piece in enumerate(pieces)})
 
 
-def make_family(folder, family):
+def make_family(folder, family, **settings):
     tokenizer = make_tokenizer(family)
     tokenizer.save_pretrained(folder)
     vocab = tokenizer.get_vocab()
@@ -49,7 +65,10 @@ def make_family(folder, family):
     if "roberta" in family:  # Published models have one segment or two, and use only the first.
         shape |= {"type_vocab_size": 1 if family == "roberta" else 2, "layer_norm_eps": 1e-5}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(vocab), max_position_embeddings=66, **shape
+        family,
+        vocab_size=len(vocab),
+        max_position_embeddings=66,
+        **shape | OTHER_FAMILIES.get(family, {}) | settings,
     )
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(config)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from tunesemble.core.config.architecture import Architecture
+from tunesemble.core.config.architecture import BertArchitecture
 from tunesemble.core.config.recipe_rules import resolve
 from tunesemble.core.config.study_file import load_study
 from tunesemble.core.data.dataset import prepare
@@ -20,7 +20,7 @@ from tunesemble.ensembling.scores import compared, scored
 from tunesemble.ensembling.selection import freeze_ensemble
 from tunesemble.reports.summary import SUMMARY, summarise
 
-ARCHITECTURE = Architecture(
+ARCHITECTURE = BertArchitecture(
     vocabulary=50,
     width=32,
     layers=2,

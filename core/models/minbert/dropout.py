@@ -17,6 +17,9 @@ SITE_STRIDE = 2_592_221  # PERIOD over the golden ratio spreads any number of si
 class Dropout:
     """The base class drops nothing: it is what evaluation and a rate of 0 use."""
 
+    # Stands for the step's masks. An encoder that draws its own uses it as their seed.
+    start = 0
+
     def advance(self, start: int) -> None:
         """Switch to new masks."""
 

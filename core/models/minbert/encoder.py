@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunesemble.core.config.architecture import Architecture
+from tunesemble.core.config.architecture import BertArchitecture
 from tunesemble.core.data.tokens import Sequences
 from tunesemble.core.models.backbone import Backbone, Branch, Role
 from tunesemble.core.models.minbert.attention import attend, attend_from_first
@@ -44,7 +44,7 @@ class Dense(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: BertArchitecture) -> None:
         super().__init__()
         self.weight, self.bias = empty(architecture.width), empty(architecture.width)
         self.epsilon = architecture.norm_epsilon
@@ -54,7 +54,7 @@ class Norm(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, architecture: Architecture, number: int) -> None:
+    def __init__(self, architecture: BertArchitecture, number: int) -> None:
         super().__init__()
         width = architecture.width
         self.heads, self.number = architecture.heads, number
@@ -84,7 +84,7 @@ class Layer(nn.Module):
 
 
 class Encoder(Backbone[Packed]):
-    def __init__(self, architecture: Architecture, with_pooler: bool) -> None:
+    def __init__(self, architecture: BertArchitecture, with_pooler: bool) -> None:
         super().__init__()
         width = architecture.width
         self.segment_count, self.with_pooler = architecture.segments, with_pooler

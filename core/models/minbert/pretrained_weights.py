@@ -3,10 +3,10 @@
 import re
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from tunesemble.core.errors import InputError
+from tunesemble.core.models.encoder_files import read_tensors
 from tunesemble.core.models.pretrained import Pretrained
 
 # Applied in order. Where there are two spellings, the second is DistilBERT's.
@@ -39,17 +39,18 @@ def _rename(name: str) -> str:
 
 def read_encoder_weights(pretrained: Pretrained, names: list[str]) -> dict[str, Tensor]:
     """The float32 values of the named parameters of an Encoder."""
-    stored = {_rename(name): value for name, value in load_file(pretrained.weights).items()}
+    stored = {_rename(name): value for name, value in read_tensors(pretrained.source.folder).items()}
 
     def read(name: str) -> Tensor:
         if ".qkv." in name:
             return torch.cat([read(name.replace("qkv", part)) for part in ("query", "key", "value")])
         if name not in stored:
-            raise InputError(f"{pretrained.weights} has no weights for {name}.")
+            raise InputError(f"The encoder {pretrained.source.name!r} has no weights for {name}.")
         return stored[name].float()
 
     weights = {name: read(name) for name in names}
-    weights["positions"] = weights["positions"][pretrained.first_position :]
+    # RoBERTa's table starts with rows for padding.
+    weights["positions"] = weights["positions"][-pretrained.architecture.max_length :]
     if pretrained.architecture.segments == 1:  # RoBERTa adds its only segment vector to every token.
         weights["positions"] = weights["positions"] + read("segments")
     return weights

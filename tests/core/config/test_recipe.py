@@ -1,6 +1,7 @@
 """Every recipe key changes what is learnt where the rules say so, and nowhere else."""
 
 from functools import cache
+from itertools import product
 from typing import get_args
 
 import pytest
@@ -130,14 +131,13 @@ def test_every_key_and_both_sides_of_every_condition_are_tried(bert):
     assert set(CONDITIONS) - idle == {"surgery", "task_weighting"}  # Those two are refused instead.
 
 
-@pytest.mark.parametrize("key", CHANGES)
+# The other keys are sampled before any that has a condition, so no order could be wrong for them.
+@pytest.mark.parametrize("key", [key for key in CHANGES if dependency_order(key) >= 0])
 def test_no_condition_reads_a_key_that_is_sampled_after_it(key):
     tasks, contexts = tasks_and_examples()[0], [c for _, contexts in CHANGES.values() for c in contexts]
     earlier = [other for other in CHANGES if dependency_order(other) <= dependency_order(key)]
-    for context in contexts if dependency_order(key) >= 0 else []:
-        before, after = (
-            Recipe().with_values(context | change) for change in ({}, {key: CHANGES[key][0][-1]})
-        )
+    for context, value in product(contexts, CHANGES[key][0]):
+        before, after = (Recipe().with_values(context | change) for change in ({}, {key: value}))
         assert all(unmet_need(k, before, tasks) == unmet_need(k, after, tasks) for k in earlier)
 
 

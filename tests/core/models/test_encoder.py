@@ -108,8 +108,9 @@ def test_old_checkpoints_load(folders, tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("config.json", {"model_type": "deberta-v2"}, "is a 'deberta-v2' model. Supported: bert"),
-        ("config.json", {"hidden_act": "relu"}, "hidden_act='relu'"),
+        ("config.json", {"model_type": "novel"}, "is a 'novel' model, which transformers"),
+        ("config.json", {"model_type": "mpnet"}, "lacks weights that a 'mpnet' model has"),
+        ("config.json", {"hidden_act": "relu", "quantization_config": {"bits": 4}}, "is quantised"),
         ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"hidden_size": "wide"}, "damaged"),

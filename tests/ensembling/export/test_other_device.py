@@ -1,4 +1,4 @@
-"""An export made on this machine's best device predicts alike on a CPU without half precision."""
+"""An export made in half precision predicts alike on a CPU without half precision."""
 
 import numpy as np
 import pytest
@@ -18,10 +18,12 @@ def test_an_export_predicts_alike_on_a_plain_cpu(study, tmp_path, monkeypatch, p
     changes = {"recipe.precision": precision, "recipe.tasks": ["topic"], "recipe.learning_rate": 3e-3}
     tunesemble.train(study, out=tmp_path / "out", set=changes | {"recipe.epochs": 8})
     folder, fresh = StudyFolder(tmp_path / "out"), make_tables(60, seed=7)["topic"]
+    # On a machine without half precision, `auto` would be float32 on both sides.
+    monkeypatch.setattr(inference, "compute_dtype", lambda _, device: getattr(torch, precision))
     export = export_selection(folder, choose(folder, folder.study.ensemble), finish=lambda draft: None)
     there = export.predict(fresh).filter(like="probability").to_numpy()
 
     monkeypatch.setattr(stored_model, "best_device", lambda: torch.device("cpu"))
     monkeypatch.setattr(inference, "compute_dtype", lambda precision, device: torch.float32)
     here = tunesemble.load(tmp_path / "out").predict(fresh).filter(like="probability").to_numpy()
-    assert np.abs(here - there).max(1).mean() < MEAN_TOLERANCE < there.std(0).min() / 5
+    assert 0 < np.abs(here - there).max(1).mean() < MEAN_TOLERANCE < there.std(0).min() / 5
