@@ -9,6 +9,7 @@ import pandas as pd
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.own_code import copy_code
+from tunesemble.ensembling.export.manifest import check_code
 from tunesemble.ensembling.export.serving import Export, class_values, probability_columns
 from tunesemble.reports.tracking.tracker import import_mlflow
 
@@ -44,7 +45,9 @@ class _Served:
 
 def _load_pyfunc(path: str) -> _Served:
     """MLflow calls this by name."""
-    return _Served(Export(path))
+    export = Export(path)
+    check_code(export.storage, export.manifest)
+    return _Served(export)
 
 
 def add_mlflow_model(path: Path) -> None:

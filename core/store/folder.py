@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from tunesemble.core.config.study import Study
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "study.json"
 PARALLEL_REQUESTS = 16
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 
 import psutil
 
@@ -63,6 +64,21 @@ def _records(storage: Storage, numbers: list[int]) -> Iterator[dict]:
 def lease_records(storage: Storage) -> list[dict]:
     """Oldest first."""
     return list(_records(storage, _numbers(storage)))
+
+
+def lease_key(record: dict) -> tuple:
+    """The same in every copy of a folder, which a lease's number is not."""
+    return record["host"], record["pid"], record["started"]
+
+
+def add_leases(storage: Storage, records: list[dict]) -> None:
+    """Takes in the leases of another copy of the folder, so that the time spent in both counts once."""
+    numbers = _numbers(storage)
+    known = {lease_key(record): number for number in numbers for record in _records(storage, [number])}
+    free = count(max(numbers, default=-1) + 1)
+    for record in records:
+        key = lease_key(record)
+        storage.write_json(_file(known[key] if key in known else next(free)), record)
 
 
 def holder(storage: Storage) -> dict | None:

@@ -20,7 +20,7 @@ RESULT_FOLDERS = ("export", "distilled", "predictions", "report")
 RESULT_FILES = ("ensemble.json", "summary.json", "distilled.json", "report.html")
 # The study's own records, which only we have reason to give these names.
 _RECORD = re.compile(
-    r"(study|retention)\.json|mlflow\.db|(data|sealed)/\d+-\w+\.parquet|(leases|openings)/\d+\.json"
+    r"(study|retention|opened)\.json|mlflow\.db|(data|sealed)/\d+-\w+\.parquet|(leases|openings)/\d+\.json"
     rf"|(tokens|encoders)/[0-9a-f]{{16}}/[^/]+|{WRITTEN}/\w+\.json"
     r"|trials/\d+/(\w+\.json|step-\d+\.(json|safetensors|resume|dev-\d+\.parquet))"
 )

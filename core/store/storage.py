@@ -246,11 +246,6 @@ def _move_into_place(draft: Path, target: Path, exclusive: bool) -> None:
         except OSError:  # exFAT and many network mounts have no hard links.
             target.touch(exist_ok=False)
             draft.replace(target)
-    elif draft.is_dir() and target.exists():
-        old = draft.with_name(f"{draft.name}-old")
-        target.rename(old)
-        draft.rename(target)
-        shutil.rmtree(old)
     else:
         _keep_permissions(target, draft)
         draft.replace(target)

@@ -6,6 +6,7 @@ import pandas as pd
 
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.openings import Opening, TaskScores, read_openings, record_opening
+from tunesemble.core.store.ownership import rewriting
 from tunesemble.core.store.storage import file_name
 from tunesemble.ensembling.export.baselines import Baseline, Baselines
 from tunesemble.ensembling.export.committee import chunks, predict_together
@@ -17,7 +18,7 @@ from tunesemble.ensembling.scores import compared, scored
 
 def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
     has_rows = folder.manifest["data"][task]["rows"][split]
-    return folder.storage.read_table(f"sealed/{folder.place(task)}-{split}.parquet") if has_rows else None
+    return folder.read_split(task, split) if has_rows else None
 
 
 def predictor_digest(export: Export, task: str) -> str:
@@ -80,10 +81,8 @@ def _score(
 
 def predict_tests(folder: StudyFolder, export: Export) -> None:
     """No file of an earlier ensemble is left. Any other in the directory is the user's."""
-    files = {name: f"predictions/{file_name(name)}.csv" for name in folder.tasks}
-    for file in files.values():
-        folder.storage.remove(file)
-    for name in export.tasks:
-        if (test := _sealed(folder, name, "test")) is not None:
-            with folder.storage.creating(files[name]) as draft, open_text(draft) as opened:
-                write_csv((export.predict_examples(name, chunk) for chunk in chunks(test)), opened)
+    with rewriting(folder.storage, "predictions") as draft:
+        for name in export.tasks:
+            if (test := _sealed(folder, name, "test")) is not None:
+                with open_text(draft / f"{file_name(name)}.csv") as file:
+                    write_csv((export.predict_examples(name, chunk) for chunk in chunks(test)), file)

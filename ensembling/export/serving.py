@@ -17,7 +17,6 @@ from tunesemble.core.data.examples import read_labelled, stream_unlabelled
 from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.models.spec import ModelSpec
-from tunesemble.core.store.folder import refuse_newer_format
 from tunesemble.core.store.ownership import EXPORT_MANIFEST
 from tunesemble.core.store.pinned import PinnedStorage
 from tunesemble.core.store.storage import Storage, canonical
@@ -25,6 +24,7 @@ from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.store.token_store import tokenizer_file
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
+from tunesemble.ensembling.export.manifest import read_manifest
 from tunesemble.ensembling.scores import compared, scored
 
 # A file, a DataFrame, or a list or Series of texts or of pairs of texts.
@@ -36,15 +36,21 @@ def member_file(name: str) -> str:
 
 
 class Export:
+    """An exported ensemble, as `tunesemble.load` returns it.
+
+    It outlives a later export to the same place: on a disk always, and in a bucket with `download`.
+
+    Attributes:
+        tasks: Each task by name.
+    """
+
     def __init__(self, location: str | os.PathLike[str], download: bool = False) -> None:
-        """It outlives a later export to the same place: on a disk always, in a bucket with `download`."""
         storage = Storage(location)
         if not storage.exists(EXPORT_MANIFEST) and storage.exists(f"export/{EXPORT_MANIFEST}"):
             storage = Storage(storage.url("export"))  # A study folder stands for its export.
         if not storage.exists(EXPORT_MANIFEST):
             raise InputError(f"{location} is not an export: it has no {EXPORT_MANIFEST}.")
-        self.manifest = storage.read_json(EXPORT_MANIFEST)
-        refuse_newer_format(self.manifest, str(location))
+        self.manifest = read_manifest(storage)
         entries = self.manifest["tasks"]
         self.tasks = {name: Task.model_validate(entry["task"]) for name, entry in entries.items()}
         self.ensembles = {name: Ensemble.from_dict(entry["combiner"]) for name, entry in entries.items()}
@@ -60,7 +66,17 @@ class Export:
         }
 
     def task(self, name: str | None) -> Task:
-        """None stands for the only task."""
+        """Describe one of the export's tasks.
+
+        Args:
+            name: The task's name. It may be left out if there is only one.
+
+        Returns:
+            The task, with its `kind`, `metric`, `text` columns and `classes`.
+
+        Example:
+            >>> model.task("topic").classes
+        """
         if name is None and len(self.tasks) == 1:
             return next(iter(self.tasks.values()))
         if name is None:
@@ -79,9 +95,26 @@ class Export:
         quotes: bool | None = None,
         sheet: str | None = None,
     ) -> pd.DataFrame:
-        """`id`, `prediction` and a `probability_CLASS` for each class, in input order.
+        """Predict every row.
 
-        A string names a file, so put a single text in a list.
+        Args:
+            data: A list or Series of texts or of pairs of texts, a DataFrame, or a file. A string names a
+                file, so put a single text in a list.
+            task: The task's name. It may be left out if there is only one.
+            encoding: The encoding of a text file.
+            header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so
+                on. By default the reader decides.
+            quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default
+                the reader decides.
+            sheet: The name of the sheet to read, in a workbook.
+
+        Returns:
+            One row for each input row, in order: `id`, `prediction` and a `probability_CLASS` for each
+            class. It has the index of a DataFrame or Series that was given.
+
+        Example:
+            >>> model.predict(["A fine film.", "Dull."], task="topic")
+            >>> frame["guess"] = model.predict(frame, task="topic")["prediction"]
         """
         return pd.concat(self.stream(data, task, encoding, header=header, quotes=quotes, sheet=sheet))
 
@@ -95,7 +128,27 @@ class Export:
         quotes: bool | None = None,
         sheet: str | None = None,
     ) -> Iterator[pd.DataFrame]:
-        """`predict` in pieces, in bounded memory. There is always a piece, if only an empty one."""
+        """Predict every row, a piece at a time, in bounded memory.
+
+        Args:
+            data: A list or Series of texts or of pairs of texts, a DataFrame, or a file. A string names a
+                file, so put a single text in a list.
+            task: The task's name. It may be left out if there is only one.
+            encoding: The encoding of a text file.
+            header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so
+                on. By default the reader decides.
+            quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default
+                the reader decides.
+            sheet: The name of the sheet to read, in a workbook.
+
+        Returns:
+            An iterator over consecutive pieces of what `predict` returns. There is always one, if only an
+            empty one.
+
+        Example:
+            >>> for table in model.stream("new.csv", task="topic"):
+            ...     print(table["prediction"].value_counts())
+        """
         known = self.task(task)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else pd.RangeIndex(sys.maxsize)
         done = 0
@@ -106,7 +159,7 @@ class Export:
                 yield self.predict_examples(known.name, examples).set_axis(index[done : done + len(examples)])
                 done += len(examples)
         if not done:
-            decided = class_values(known).dtype if known.classes else float
+            decided = pd.Series(class_values(known)).dtype if known.classes else float
             kinds = {"id": "str", "prediction": decided} | dict.fromkeys(probability_columns(known), float)
             yield pd.DataFrame(columns=list(kinds), index=index[:0]).astype(kinds)
 
@@ -140,7 +193,26 @@ class Export:
         quotes: bool | None = None,
         sheet: str | None = None,
     ) -> dict[str, Any]:
-        """The score with its 95% interval; with `against`, also that export's and the gain over it."""
+        """Score the export on labelled data.
+
+        Args:
+            data: A file or a DataFrame with the task's text and label columns.
+            task: The task's name. It may be left out if there is only one.
+            against: Another loaded export, to compare with row by row.
+            encoding: The encoding of a text file.
+            header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so
+                on. By default the reader decides.
+            quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default
+                the reader decides.
+            sheet: The name of the sheet to read, in a workbook.
+
+        Returns:
+            The `metric`, its `score` with the 95% interval from `low` to `high`, and the count of `rows`.
+            With `against`, also that export's score and the paired `gain` over it.
+
+        Example:
+            >>> model.evaluate("labelled.csv", task="topic")["score"]
+        """
         known = self.task(task)
         if against and _shape(against.task(known.name)) != _shape(known):
             raise InputError(

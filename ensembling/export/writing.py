@@ -10,12 +10,14 @@ import numpy as np
 from tunesemble.core.errors import RunError
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import FORMAT, StudyFolder
+from tunesemble.core.store.ownership import rewriting
 from tunesemble.core.store.predictions import read_predictions
-from tunesemble.core.store.storage import Storage, StorageError
+from tunesemble.core.store.storage import Damaged, Storage, StorageError
 from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.store.token_store import tokenizer_file
 from tunesemble.ensembling.export.committee import member_predictions
-from tunesemble.ensembling.export.serving import EXPORT_MANIFEST, Export, member_file
+from tunesemble.ensembling.export.manifest import write_manifest
+from tunesemble.ensembling.export.serving import Export, member_file
 from tunesemble.ensembling.records import Choice, Selection
 
 # In probability, or in standard deviations of the label. They leave room for other hardware's rounding.
@@ -41,7 +43,7 @@ def export_selection(folder: StudyFolder, selection: Selection, finish: Finisher
             lambda name, task: read_predictions(folder, checkpoints[name], task, keys[task]),
             finish,
         )
-    except StorageError:
+    except (StorageError, Damaged):  # These say what to do.
         raise
     except RunError as error:
         raise RunError(
@@ -74,13 +76,14 @@ def write_export(
             member: {"spec": _portable(model), "sha256": model.sha256} for member, model in members.items()
         },
     }
-    with folder.storage.creating(name) as path:
+    with rewriting(folder.storage, name) as path:
         draft = Storage(path)
         for member, model in members.items():
             store_model(draft, member, model.spec, model.read_weights(), model.read_tokenizer())
-        draft.write_json(EXPORT_MANIFEST, manifest)
+        write_manifest(path, manifest)
         _prove(Export(path), folder, recorded)
         finish(path)
+        write_manifest(path, manifest)  # Now with the finisher's files.
     return Export(folder.storage.url(name))
 
 

@@ -4,13 +4,14 @@ import logging
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.folder import MANIFEST, StudyFolder, checkpoint_file
-from tunesemble.core.store.lease import holder, lease_records
+from tunesemble.core.store.lease import add_leases, holder, lease_key, lease_records
+from tunesemble.core.store.openings import LEDGER, OPENINGS, read_openings, record_opening
 from tunesemble.core.store.ownership import (
     RESULT_FILES,
     RESULT_FOLDERS,
@@ -72,8 +73,8 @@ def receiving(target: Path) -> Iterator[Path]:
 def _merge(there: Storage, here: Storage) -> None:
     """Moves fetched files into the local folder. What was made on this machine stays."""
     # Every command that changes a folder leaves a lease, so those that the cluster lacks are local work.
-    known = set(map(_lease_key, lease_records(there)))
-    local_work = [lease for lease in lease_records(here) if _lease_key(lease) not in known]
+    known = set(map(lease_key, lease_records(there)))
+    local_work = [lease for lease in lease_records(here) if lease_key(lease) not in known]
     if holder(here) in local_work:
         raise InputError(f"{here.url()} is in use. Wait, or choose another folder with --out.")
     # Only a search, which is timed, changes the settings or the test rows.
@@ -81,13 +82,13 @@ def _merge(there: Storage, here: Storage) -> None:
     results = {folder: own_files(there, folder) for folder in RESULT_FOLDERS}
     result_names = {*RESULT_FILES, *(f"{folder}/{name}" for folder in results for name in results[folder])}
     for name in sorted(there.files() - result_names, key=lambda name: name != MANIFEST):
-        if name.startswith((f"{WRITTEN}/", "leases/", "openings/")):
+        if name == LEDGER or name.startswith((f"{WRITTEN}/", "leases/", f"{OPENINGS}/")):
             continue
         is_setting = name == MANIFEST or name.startswith(("data/", "sealed/"))
         if not here.exists(name) or (is_study_record(name) and not (is_setting and has_own_settings)):
             here.put(Path(there.url(name)), name)
-    _merge_history(there, here, "leases", 6, _lease_key, lambda lease: lease["renewed"])
-    _merge_history(there, here, "openings", 4, lambda opening: opening["digest"], lambda o: "tasks" in o)
+    add_leases(here, lease_records(there))
+    _merge_openings(there, here)
     if not (local_work and any(map(here.exists, _MODELS))):
         _take_results(there, here, results)
     elif any(there.exists(n) and not (here.exists(n) and here.read(n) == there.read(n)) for n in _MODELS):
@@ -109,33 +110,12 @@ def _take_results(there: Storage, here: Storage, results: dict[str, set[str]]) -
         here.put(Path(there.url(name)), name)
 
 
-def _lease_key(lease: dict) -> tuple:
-    return lease["host"], lease["pid"], lease["started"]
-
-
-def _merge_history(
-    there: Storage,
-    here: Storage,
-    folder: str,
-    digits: int,
-    key: Callable[[dict], Hashable],
-    progress: Callable[[dict], float],
-) -> None:
-    """Both copies number their records on from the same point, so records are matched by `key`."""
-
-    def records(storage: Storage) -> Iterator[tuple[str, dict]]:
-        for name in storage.list(folder):
-            if is_study_record(file := f"{folder}/{name}"):
-                yield file, storage.read_json(file)
-
-    local = {key(record): (file, record) for file, record in records(here)}
-    number = max((int(Path(file).stem) for file, _ in local.values()), default=-1)
-    for _, record in records(there):
-        if key(record) not in local:
-            number += 1
-            here.write_json(f"{folder}/{number:0{digits}d}.json", record)
-        elif progress(record) > progress(local[key(record)][1]):
-            here.write_json(local[key(record)][0], record)
+def _merge_openings(there: Storage, here: Storage) -> None:
+    """Both copies number theirs on from the same point, so they are matched by the model that was scored."""
+    local = {opening.digest: opening for opening in read_openings(here)}
+    for opening in read_openings(there):
+        if opening.digest not in local or (opening.tasks and not local[opening.digest].tasks):
+            record_opening(here, opening)
 
 
 def _restore_members(fetched: Path) -> None:
