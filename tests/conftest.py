@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # A test is slow if it uses one of these fixtures, or if its own code has one of these names.
 SLOW_FIXTURES = {"finished", "recorded", "two_at_once", "bucket", "cluster", "browser"}
-SLOW_NAMES = {"command", "subprocess", "Running", "Tracker"}
+SLOW_NAMES = {"command", "subprocess", "Running", "Tracker", "search_without_ray", "run_without_ray"}
 # These start first, so that no worker is left with a long file at the end.
 LONGEST_FILES = ["test_cluster", "test_faults", "test_docs", "test_export", "test_mlflow", "test_examples"]
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric, Param, Run, RunTag, ViewType
+from mlflow.exceptions import MlflowException
 
 from tunesemble.core.config.recipe_rules import effective
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
@@ -114,12 +115,19 @@ class MlflowRecord:
 
     def _create_experiment(self) -> str:
         usual, spare = _experiment_names(self.folder)
+        existing = self.client.get_experiment_by_name(usual)
         is_server = tracking_uri(self.folder).startswith(("http", "databricks"))
-        return self.client.create_experiment(
-            spare if self.client.get_experiment_by_name(usual) else usual,
-            None if is_server else artifact_root(local_home(self.folder)),
-            view.EXPERIMENT_TAGS,
-        )
+        try:
+            return self.client.create_experiment(
+                spare if existing and existing.lifecycle_stage == "deleted" else usual,
+                None if is_server else artifact_root(local_home(self.folder)),
+                view.EXPERIMENT_TAGS,
+            )
+        except MlflowException:
+            # Another study of this name may have created it since we looked.
+            if found := find_experiment(self.client, self.folder):
+                return found
+            raise
 
     def _remember(self, run: Run) -> _Run:
         tags, deleted = run.data.tags, run.info.lifecycle_stage == "deleted"

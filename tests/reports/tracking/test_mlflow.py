@@ -227,6 +227,14 @@ def test_two_studies_that_create_one_database_at_once_are_both_recorded(two_at_o
     assert len({run.info.experiment_id for f in folders for run in read_record(f)[1].values()}) == 1
 
 
+def test_an_experiment_that_appears_just_after_the_look_for_it_is_joined(moved, monkeypatch):
+    from tunesemble.reports.tracking import record
+
+    answers = [lambda *_: None, record.find_experiment]
+    monkeypatch.setattr(record, "find_experiment", lambda *arguments: answers.pop(0)(*arguments))
+    assert record.MlflowRecord(moved).experiment == read_record(moved)[1]["trial-0000"].info.experiment_id
+
+
 def test_once_started_the_thread_imports_nothing_that_the_main_one_might(two_at_once):
     late = {name for printed, _ in two_at_once[1] for name in json.loads(printed)}
     assert late
