@@ -1,9 +1,4 @@
-"""The verbs, for Python and for the command line. Each imports only what it needs, so that all start quickly.
-
-`study` is a study file, or a mapping with the same keys in which DataFrames may stand for files.
-`set` changes it, as {"search.trials": 8} or ["search.trials=8"]. `out` is the study folder (runs/NAME).
-`encoding`, `header`, `quotes` and `sheet` say how to read a file, like the task keys of those names.
-"""
+"""The verbs, for Python and the command line. Each imports only what it needs, so that all start quickly."""
 
 from __future__ import annotations
 
@@ -47,7 +42,24 @@ def init(
     quotes: bool | None = None,
     sheet: str | None = None,
 ) -> str:
-    """Write a commented study file for a folder of tables, and return its path."""
+    """Propose a commented study file for a folder of tables.
+
+    Args:
+        data: A folder with a labelled table for each task.
+        out: The study file to write. It must not exist yet.
+        encoding: The encoding of a text file.
+        header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so on.
+            By default the reader decides.
+        quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default the
+            reader decides.
+        sheet: The name of the sheet to read, in a workbook.
+
+    Returns:
+        The study file's path.
+
+    Example:
+        >>> path = tunesemble.init("data", out="proposed.yaml")
+    """
     from tunesemble.core.config.sources import ReadOptions
     from tunesemble.starter import write_starter
 
@@ -55,7 +67,19 @@ def init(
 
 
 def check(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
-    """Validate the study and describe its data. Writes nothing."""
+    """Validate a study and describe its data. Nothing is written.
+
+    Args:
+        study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
+        out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
+        set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+
+    Returns:
+        Each task's rows and warnings under `tasks`, and the searched keys under `space`.
+
+    Example:
+        >>> tunesemble.check("study.yaml")["space"]
+    """
     from tunesemble.pipeline import Plan
     from tunesemble.reports.preflight import preflight
 
@@ -67,14 +91,38 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
 
 
 def train(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
-    """Train the fixed recipe in this process, without Ray. It is a trial outside the budget."""
+    """Train the fixed recipe in this process, without Ray. It is a trial outside the budget.
+
+    Args:
+        study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
+        out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
+        set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+
+    Returns:
+        The best `dev` score of each task, the `trial`'s number, and its `curve` of checkpoints.
+
+    Example:
+        >>> tunesemble.train("study.yaml", out="runs/first", set={"recipe.epochs": 2})["dev"]
+    """
     from tunesemble.pipeline import Plan, train_one
 
     return train_one(Plan(study, out, set))
 
 
 def search(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
-    """Run trials until the budget is spent, and return the study's `status`."""
+    """Run trials until the budget is spent. Called again, it resumes or extends.
+
+    Args:
+        study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
+        out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
+        set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+
+    Returns:
+        The study's `status`.
+
+    Example:
+        >>> tunesemble.search("study.yaml", out="runs/first", set={"search.trials": 2})["trials"]
+    """
     from tunesemble.pipeline import Plan, search_only
 
     return search_only(Plan(study, out, set))
@@ -83,14 +131,39 @@ def search(study: StudySource, *, out: Location | None = None, set: Changes = ()
 def run(
     study: StudySource, *, out: Location | None = None, set: Changes = (), holdout: bool = True
 ) -> dict[str, Any]:
-    """Search, ensemble and export, and return the summary. Run again, it resumes or extends."""
+    """Search, choose an ensemble, export it and score it. Called again, it resumes or extends.
+
+    Args:
+        study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
+        out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
+        set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+        holdout: Whether to score on the sealed holdout, which counts as an opening.
+
+    Returns:
+        The summary, as in `summary.json`. `tasks` holds each task's `dev` and `holdout` scores.
+
+    Example:
+        >>> summary = tunesemble.run("study.yaml", out="runs/first", set={"search.trials": 2})
+        >>> summary["tasks"]["topic"]["holdout"]["score"]
+    """
     from tunesemble.pipeline import Plan, run_all
 
     return run_all(Plan(study, out, set), holdout)
 
 
 def demo(*, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
-    """`run` on a small synthetic sample with a tiny encoder."""
+    """Call `run` on a small synthetic sample with a tiny encoder.
+
+    Args:
+        out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
+        set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+
+    Returns:
+        The summary, as in `summary.json`. `tasks` holds each task's `dev` and `holdout` scores.
+
+    Example:
+        >>> summary = tunesemble.demo(out="runs/demo", set={"search.trials": 1})
+    """
     from pathlib import Path
 
     return run(Path(__file__).parent / "sample" / "demo.yaml", out=out, set=set)
@@ -104,7 +177,23 @@ def ensemble(
     max_total: int | None = None,
     folds: int | None = None,
 ) -> dict[str, Any]:
-    """Choose each task's ensemble from the stored dev predictions. A setting not given is the study's."""
+    """Choose each task's ensemble from the stored dev predictions, without training.
+
+    A setting that is not given is the study's. `export` then exports the choice.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+        combiner: A name from `tunesemble.ensembling.COMBINERS`, or "auto" to choose on dev.
+        max_members: The most checkpoints for one task.
+        max_total: The most checkpoints for all tasks together.
+        folds: The number of cross-validation folds of dev.
+
+    Returns:
+        The choice, as in `ensemble.json`. `tasks` holds each task's `members` and `combiner`.
+
+    Example:
+        >>> tunesemble.ensemble("runs/first", max_members=3)["tasks"]["topic"]["members"]
+    """
     from tunesemble.stages import ensemble_only
 
     given = {"combiner": combiner, "max_members": max_members, "max_total": max_total, "folds": folds}
@@ -112,21 +201,55 @@ def ensemble(
 
 
 def export(folder: Location, *, holdout: bool = True) -> dict[str, Any]:
-    """Export the chosen ensemble, score it on the holdout, predict the test files, and return the summary."""
+    """Export the chosen ensemble, score it, predict the test files and write the report.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+        holdout: Whether to score on the sealed holdout, which counts as an opening.
+
+    Returns:
+        The summary, as in `summary.json`. `tasks` holds each task's `dev` and `holdout` scores.
+
+    Example:
+        >>> summary = tunesemble.export("runs/first", holdout=False)
+    """
     from tunesemble.stages import export_only
 
     return export_only(folder, holdout)
 
 
 def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dict[str, Any]:
-    """Train one multitask model from the export. `set` changes its recipe, as {"recipe.epochs": 5}."""
+    """Train one multitask model on the export's predictions, and export it to `distilled/`.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+        set: Changes to the student's recipe, as `{"recipe.epochs": 5}`.
+        holdout: Whether to score on the sealed holdout, which counts as an opening.
+
+    Returns:
+        The student's location as `export`, and under `tasks` its scores beside the ensemble's and its
+        `speed_up`.
+
+    Example:
+        >>> student = tunesemble.distill("runs/first", set={"recipe.epochs": 1})["export"]
+    """
     from tunesemble.stages import distill_export
 
     return distill_export(folder, set, holdout)
 
 
 def report(folder: Location) -> str:
-    """Write report.html and its tables for a study, finished or not, and return the page's location."""
+    """Write report.html and its tables for a study, finished or not.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+
+    Returns:
+        The page's location.
+
+    Example:
+        >>> page = tunesemble.report("runs/first")
+    """
     from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.html.page import write_report
 
@@ -134,7 +257,17 @@ def report(folder: Location) -> str:
 
 
 def status(folder: Location) -> dict[str, Any]:
-    """The trials so far and each task's leader."""
+    """Describe a study's progress. It may be running.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+
+    Returns:
+        The count of `trials` in each state, and each task's leading checkpoint.
+
+    Example:
+        >>> tunesemble.status("runs/first")["trials"]["complete"]
+    """
     from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.status import study_status
 
@@ -142,7 +275,16 @@ def status(folder: Location) -> dict[str, Any]:
 
 
 def ui(folder: Location, *, port: int = 5000, browser: bool = False) -> None:
-    """Serve the MLflow UI on this study, on loopback, until interrupted."""
+    """Serve the MLflow UI on a study, on loopback, until interrupted.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+        port: The port to listen on.
+        browser: Whether to open the page in a browser.
+
+    Example:
+        >>> tunesemble.ui("runs/first", port=5001)
+    """
     from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.tracking.ui import serve_ui
 
@@ -150,10 +292,23 @@ def ui(folder: Location, *, port: int = 5000, browser: bool = False) -> None:
 
 
 def load(export: Location) -> Export:
-    """An exported ensemble, with `predict` and `evaluate`."""
+    """Open an exported ensemble. It keeps working when the study is exported again.
+
+    Each member is read into memory at its first use. An export in a bucket is downloaded now.
+
+    Args:
+        export: An export's folder, or a study folder, which stands for its export.
+
+    Returns:
+        An `Export`, with `predict`, `stream` and `evaluate`.
+
+    Example:
+        >>> model = tunesemble.load("runs/first/export")
+        >>> model.predict(["A fine film."], task="topic")
+    """
     from tunesemble.ensembling.export.serving import Export
 
-    return Export(export)
+    return Export(export, download=True)
 
 
 def predict(
@@ -168,14 +323,39 @@ def predict(
     quotes: bool | None = None,
     sheet: str | None = None,
 ) -> pd.DataFrame | None:
-    """The predictions as a DataFrame; or with `out`, streamed to that file ("-" is standard output)."""
+    """Predict every row with an export.
+
+    Args:
+        export: An export's folder, or a study folder, which stands for its export.
+        data: A list or Series of texts or of pairs of texts, a DataFrame, or a file. A string names a file,
+            so put a single text in a list.
+        task: The task's name. It may be left out if there is only one.
+        out: A file to stream the predictions to, or "-" for standard output. `.parquet` and `.jsonl` files
+            hold every text exactly. Any other is a CSV, in which cells that a spreadsheet would evaluate
+            get a leading apostrophe.
+        submission: "sst", "para" or "sts", to write the CS224N format instead.
+        encoding: The encoding of a text file.
+        header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so on.
+            By default the reader decides.
+        quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default the
+            reader decides.
+        sheet: The name of the sheet to read, in a workbook.
+
+    Returns:
+        None with `out` or `submission`. Otherwise a DataFrame, as from `Export.predict`.
+
+    Example:
+        >>> table = tunesemble.predict("runs/first", ["A fine film."], "topic")
+        >>> tunesemble.predict("runs/first", "new.csv", "topic", out="predictions.parquet")
+    """
     from tunesemble.core.config.sources import ReadOptions
+    from tunesemble.ensembling.export.serving import Export
     from tunesemble.predicting import predict_to_file
 
     if out is None and submission is None:
-        return load(export).predict(data, task, encoding, header=header, quotes=quotes, sheet=sheet)
+        return Export(export).predict(data, task, encoding, header=header, quotes=quotes, sheet=sheet)
     predict_to_file(
-        load(export), data, task, out or "-", submission, ReadOptions(encoding, header, quotes, sheet)
+        Export(export), data, task, out or "-", submission, ReadOptions(encoding, header, quotes, sheet)
     )
     return None
 
@@ -191,7 +371,29 @@ def evaluate(
     quotes: bool | None = None,
     sheet: str | None = None,
 ) -> dict[str, Any]:
-    """The score on labelled data, with a 95% interval; with `against`, the paired gain over that export."""
-    return load(export).evaluate(
-        data, task, load(against) if against else None, encoding, header=header, quotes=quotes, sheet=sheet
+    """Score an export on labelled data.
+
+    Args:
+        export: An export's folder, or a study folder, which stands for its export.
+        data: A file or a DataFrame with the task's text and label columns.
+        task: The task's name. It may be left out if there is only one.
+        against: Another export, to compare with row by row.
+        encoding: The encoding of a text file.
+        header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so on.
+            By default the reader decides.
+        quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default the
+            reader decides.
+        sheet: The name of the sheet to read, in a workbook.
+
+    Returns:
+        The `metric`, its `score` with the 95% interval from `low` to `high`, and the count of `rows`. With
+        `against`, also that export's score and the paired `gain` over it.
+
+    Example:
+        >>> tunesemble.evaluate("runs/first", "labelled.csv", "topic")["score"]
+    """
+    from tunesemble.ensembling.export.serving import Export
+
+    return Export(export).evaluate(
+        data, task, Export(against) if against else None, encoding, header=header, quotes=quotes, sheet=sheet
     )

@@ -1,8 +1,7 @@
 """Which files the first release wrote among the user's. It kept no record, so they are recognised."""
 
-import re
+import codecs
 from typing import Any
-from urllib.parse import unquote
 
 from tunesemble.core.store.storage import Storage, file_name
 
@@ -47,8 +46,9 @@ def export_files(manifest: dict[str, Any]) -> set[str]:
 
 
 def report_files(study: Storage) -> set[str]:
-    page = study.read("report.html").decode(errors="replace") if study.exists("report.html") else ""
-    return set(map(unquote, re.findall('href="report/([^"]+)"', page)))
+    """Tables in the report's form: a byte-order mark and a quoted header. A user's copy of one is too."""
+    start = codecs.BOM_UTF8 + b'"'
+    return {name for name in study.files("report") if study.read(f"report/{name}").startswith(start)}
 
 
 def prediction_files(study: Storage) -> set[str]:

@@ -84,6 +84,8 @@ def _replace(study: Storage, folder: str, draft: Path) -> None:
     }
     recorded, present = _recorded(study, folder), study.files(folder)
     ours = _matching(study, folder, recorded, present)
+    if folder == "report" and not study.exists(_record_file(folder)):
+        ours &= fresh.keys()  # Known only by its form, a table is replaced but never deleted.
     # Recorded before anything changes, so that after a crash both the old and the new files are known.
     both = {name: recorded[name] for name in ours}
     both |= {name: sorted({*both.get(name, []), *sums}) for name, sums in fresh.items()}
