@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from tunesemble.systems import refuses_windows
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -33,6 +35,7 @@ __all__ = [
 Location = str | os.PathLike[str]
 
 
+@refuses_windows
 def init(
     data: Location,
     *,
@@ -66,6 +69,7 @@ def init(
     return write_starter(data, out, ReadOptions(encoding, header, quotes, sheet))
 
 
+@refuses_windows
 def check(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     """Validate a study and describe its data. Nothing is written.
 
@@ -90,6 +94,7 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
     return result | {"space": list(plan.space.dimensions)}
 
 
+@refuses_windows
 def train(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     """Train the fixed recipe in this process, without Ray. It is a trial outside the budget.
 
@@ -109,6 +114,7 @@ def train(study: StudySource, *, out: Location | None = None, set: Changes = ())
     return train_one(Plan(study, out, set))
 
 
+@refuses_windows
 def search(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     """Run trials until the budget is spent. Called again, it resumes or extends.
 
@@ -128,6 +134,7 @@ def search(study: StudySource, *, out: Location | None = None, set: Changes = ()
     return search_only(Plan(study, out, set))
 
 
+@refuses_windows
 def run(
     study: StudySource, *, out: Location | None = None, set: Changes = (), holdout: bool = True
 ) -> dict[str, Any]:
@@ -151,6 +158,7 @@ def run(
     return run_all(Plan(study, out, set), holdout)
 
 
+@refuses_windows
 def demo(*, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     """Call `run` on a small synthetic sample with a tiny encoder.
 
@@ -169,6 +177,7 @@ def demo(*, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     return run(Path(__file__).parent / "sample" / "demo.yaml", out=out, set=set)
 
 
+@refuses_windows
 def ensemble(
     folder: Location,
     *,
@@ -200,6 +209,7 @@ def ensemble(
     return ensemble_only(folder, {key: value for key, value in given.items() if value is not None})
 
 
+@refuses_windows
 def export(folder: Location, *, holdout: bool = True) -> dict[str, Any]:
     """Export the chosen ensemble, score it, predict the test files and write the report.
 
@@ -218,6 +228,7 @@ def export(folder: Location, *, holdout: bool = True) -> dict[str, Any]:
     return export_only(folder, holdout)
 
 
+@refuses_windows
 def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dict[str, Any]:
     """Train one multitask model on the export's predictions, and export it to `distilled/`.
 
@@ -238,6 +249,7 @@ def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dic
     return distill_export(folder, set, holdout)
 
 
+@refuses_windows
 def report(folder: Location) -> str:
     """Write report.html and its tables for a study, finished or not.
 
@@ -256,6 +268,7 @@ def report(folder: Location) -> str:
     return write_report(StudyFolder(folder))
 
 
+@refuses_windows
 def status(folder: Location) -> dict[str, Any]:
     """Describe a study's progress. It may be running.
 
@@ -274,6 +287,7 @@ def status(folder: Location) -> dict[str, Any]:
     return study_status(StudyFolder(folder))
 
 
+@refuses_windows
 def ui(folder: Location, *, port: int = 5000, browser: bool = False) -> None:
     """Serve the MLflow UI on a study, on loopback, until interrupted.
 
@@ -291,6 +305,7 @@ def ui(folder: Location, *, port: int = 5000, browser: bool = False) -> None:
     serve_ui(StudyFolder(folder), port, browser)
 
 
+@refuses_windows
 def load(export: Location) -> Export:
     """Open an exported ensemble. It keeps working when the study is exported again.
 
@@ -311,6 +326,7 @@ def load(export: Location) -> Export:
     return Export(export, download=True)
 
 
+@refuses_windows
 def predict(
     export: Location,
     data: Data,
@@ -360,6 +376,7 @@ def predict(
     return None
 
 
+@refuses_windows
 def evaluate(
     export: Location,
     data: Source,

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunesemble.systems import refuses_windows
+
 if TYPE_CHECKING:
     from tunesemble.api import Location
     from tunesemble.core.config.study_file import Changes, StudySource
@@ -23,6 +25,7 @@ def _connect(address: str | None) -> JobClient:
     return JobClient(address)
 
 
+@refuses_windows
 def submit(
     study: StudySource,
     *,
@@ -70,6 +73,7 @@ def submit(
     return describe_job(client, client.search(job))
 
 
+@refuses_windows
 def list(*, address: str | None = None) -> builtins.list[dict[str, Any]]:
     """List every search submitted to the cluster, oldest first.
 
@@ -88,6 +92,7 @@ def list(*, address: str | None = None) -> builtins.list[dict[str, Any]]:
     return [describe_job(client, details) for details in client.searches()]
 
 
+@refuses_windows
 def status(job: str | None = None, *, address: str | None = None) -> dict[str, Any]:
     """Describe a job.
 
@@ -108,6 +113,7 @@ def status(job: str | None = None, *, address: str | None = None) -> dict[str, A
     return describe_job(client, details) | {"progress": client.record(details).progress}
 
 
+@refuses_windows
 def logs(job: str | None = None, *, address: str | None = None, follow: bool = False) -> Iterator[str]:
     """Read a job's log.
 
@@ -130,6 +136,7 @@ def logs(job: str | None = None, *, address: str | None = None, follow: bool = F
     return follow_log(client, name) if follow else iter(client.get_job_logs(name).splitlines())
 
 
+@refuses_windows
 def stop(job: str, *, address: str | None = None) -> dict[str, Any]:
     """Stop a job and wait until it has. Submitting the study again resumes it.
 
@@ -151,6 +158,7 @@ def stop(job: str, *, address: str | None = None) -> dict[str, Any]:
     return describe_job(client, client.search(job))
 
 
+@refuses_windows
 def pull(
     job: str | None = None, *, address: str | None = None, out: Location | None = None, weights: bool = False
 ) -> str:
