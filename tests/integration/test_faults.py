@@ -58,8 +58,9 @@ class Ordeal:
 
 
 def test_a_study_ends_the_same_after_every_fault(tmp_path, encoder):
-    recipes = [{}, {"learning_rate": 1e30}]
-    search = {"trials": 12, "checkpoints": 3, "recipes": recipes}
+    diverging, hopeless = {"learning_rate": 1e30}, {"tasks": ["score"], "learning_rate": 1e-9}
+    recipes = [{}, diverging, *({"seed": seed} for seed in range(10, 14)), hopeless]
+    search = {"trials": 10, "checkpoints": 3, "recipes": recipes}
     study = write_study(tmp_path, encoder, rows=120, recipe={"epochs": 2}, search=search)
     ordeal = Ordeal(study, out := tmp_path / "out")
 
