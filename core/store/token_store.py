@@ -61,8 +61,8 @@ def store_tokens(folder: StudyFolder, pretrained: Pretrained) -> None:
         folder.storage.write(tokenizer_file(digest), pretrained.tokenizer_json.encode())
     tokenizer = load_tokenizer(read_tokenizer(folder.storage, digest).decode())
     for task in folder.tasks:
-        folder.examples(task, "dev")  # Trials read these rows too.
         for split in SPLITS:
+            folder.examples(task, split)  # Trials and the report read the rows themselves.
             _arrays(folder, tokenizer, digest, task, split, pretrained.architecture.max_length)
 
 

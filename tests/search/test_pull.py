@@ -13,7 +13,10 @@ def digest(folder):
     return json.loads((folder / "export/export.json").read_text())["digest"]
 
 
-def test_a_pull_follows_the_cluster_but_keeps_local_results_and_counts_both_openings(finished_copy, tmp_path):
+def test_a_pull_follows_the_cluster_but_keeps_local_results_and_counts_both_openings(
+    finished_copy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tunesemble.reports.html.page.write_report", lambda folder: "")  # It is slow.
     cluster, worked, untouched = finished_copy, tmp_path / "worked", tmp_path / "untouched"
     for local in (worked, untouched):
         tunesemble.jobs.pull(f"file://{cluster}", out=local, weights=True)
