@@ -260,11 +260,10 @@ def test_distilling_needs_no_holdout_text_and_follows_the_teacher(finished_copy)
 
     # Labels play no part: the student learns the ensemble's predictions.
     shutil.move(sealed, finished_copy / "sealed")
-    from safetensors.numpy import load_file, save_file
-
-    for path in finished_copy.glob("tokens/*/*-train.safetensors"):
-        arrays = load_file(path)
-        save_file(arrays | {"labels": arrays["labels"][::-1].copy()}, path)
+    shutil.rmtree(finished_copy / "tokens")  # They hold the labels too, and are made again.
+    for path in finished_copy.glob("data/*-train.parquet"):
+        rows = pd.read_parquet(path)
+        rows.assign(label=rows["label"].to_numpy()[::-1]).to_parquet(path, index=False)
     printed = command("distill", finished_copy, "--set", "recipe.epochs=12").stdout
     assert "opened 2 times" in printed and "faster" in printed
     assert (finished_copy / "distilled" / "members" / "student.safetensors").read_bytes() == weights
