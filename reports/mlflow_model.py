@@ -54,7 +54,8 @@ def add_mlflow_model(path: Path) -> None:
     mlflow = import_mlflow()
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    tasks = Export(path).tasks.values()
+    export = Export(path)
+    tasks = export.tasks.values()
     columns = dict.fromkeys(column for task in tasks for column in task.text)
     inputs: list[Any] = [
         ColSpec("string", column, required=all(column in task.text for task in tasks)) for column in columns
@@ -76,13 +77,14 @@ def add_mlflow_model(path: Path) -> None:
     environments = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
     mlflow.pyfunc.add_to_model(model, loader_module=__name__, code="code", **environments)
     model.save(path / "MLmodel")
-    _write_environment(path)
+    extras = {name for member in export.members.values() for name in member.spec.architecture.requirements}
+    _write_environment(path, sorted({*REQUIREMENTS, *extras}))
     copy_code(path / "code")
 
 
-def _write_environment(path: Path) -> None:
+def _write_environment(path: Path, requirements: list[str]) -> None:
     # Without a local label such as +cpu, which no index serves.
-    pins = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in REQUIREMENTS]
+    pins = [f"{name}=={metadata.version(name).partition('+')[0]}" for name in requirements]
     python = "{}.{}.{}".format(*sys.version_info)
     (path / "requirements.txt").write_text("\n".join(pins) + "\n")
     (path / "python_env.yaml").write_text(

@@ -86,6 +86,7 @@ def test_a_wheel_and_an_exports_code_have_every_package(tmp_path):
 @pytest.mark.parametrize(
     ("code", "heavy"),
     [
+        ("import tunesemble.core.training.trial, tunesemble.ensembling.export.serving", ["transformers"]),
         ("import tunesemble.cli", ["numpy", "pydantic", "torch"]),
         ("import tunesemble; tunesemble.ensembling.fit([[0.2, 0.9, 0.1, 0.7]], [0, 1, 0, 1])", ["torch"]),
         ("import tunesemble.reports.status, tunesemble.reports.terminal", ["pandas", "torch", "mlflow"]),

@@ -1,12 +1,16 @@
 """An encoder's shape, on which a recipe's defaults, limits and costs depend."""
 
 from abc import abstractmethod
+from typing import ClassVar
 
 from tunesemble.core.config.schema import Section
 
 
 class Architecture(Section):
     """What every encoder has. Each backbone has a subclass, with what it needs to rebuild the encoder."""
+
+    # The packages that its backbone adds to an export's requirements.
+    requirements: ClassVar[tuple[str, ...]] = ()
 
     vocabulary: int
     width: int
@@ -48,6 +52,8 @@ class BertArchitecture(Architecture):
 
 class TransformersArchitecture(Architecture):
     """An encoder that transformers runs."""
+
+    requirements: ClassVar[tuple[str, ...]] = ("transformers",)
 
     # Its config.json, so that an export needs nothing from the hub.
     config: str

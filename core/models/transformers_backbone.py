@@ -67,7 +67,7 @@ class TransformersBackbone(Backbone[Padded]):
             if isinstance(stack, nn.ModuleList) and len(stack) == layers
             for number, layer in enumerate(stack)
             for parameter in layer.parameters()
-            if any(isinstance(module, nn.Linear) for module in layer.modules())
+            if _has_linear(layer)
         }
         roles = {}
         for name, module in self.model.named_modules():
@@ -77,8 +77,8 @@ class TransformersBackbone(Backbone[Padded]):
                 elif name.startswith("pooler"):
                     roles[parameter] = Role(in_encoder=True)
                 else:  # What lies in no one layer, such as a last norm, goes with the top one.
-                    is_linear = isinstance(module, nn.Linear)
-                    roles[parameter] = Role(depths.get(parameter, 1), in_encoder=True, runs_in_half=is_linear)
+                    half = _has_linear(module) and (parameter in depths or isinstance(module, nn.Linear))
+                    roles[parameter] = Role(depths.get(parameter, 1), in_encoder=True, runs_in_half=half)
         return {name: roles[parameter] for name, parameter in self.named_parameters()}
 
     def read_pretrained(self, pretrained: Pretrained) -> dict[str, Tensor]:
@@ -135,6 +135,11 @@ class TransformersBackbone(Backbone[Padded]):
             return output.last_hidden_state[:, 0].float()
         real = inputs.mask[..., None].bool()
         return output.last_hidden_state.float().where(real, 0).sum(1) / real.sum(1)
+
+
+def _has_linear(module: nn.Module) -> bool:
+    """Also true of an attention module that holds its linear layers' biases itself, as DeBERTa's does."""
+    return any(isinstance(part, nn.Linear) for part in module.modules())
 
 
 def _with_dropout(settings: dict[str, Any], rate: float) -> Any:

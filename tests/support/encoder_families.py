@@ -16,6 +16,7 @@ OTHER_FAMILIES = {
     "mpnet": {},
     "deberta-v2": {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]}
     | {"share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False},
+    "deberta": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]},
     "electra": {"embedding_size": 16},
 }
 CHARACTERS = string.ascii_lowercase + string.digits + string.punctuation

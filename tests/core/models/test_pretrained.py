@@ -5,6 +5,7 @@ import shutil
 
 import pandas as pd
 import pytest
+import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -97,6 +98,26 @@ def test_vocab_txt_without_settings_keeps_case_if_it_has_capitals(originals, tmp
     ids = our_ids(folder, "Ball ball")
     assert ids == their_ids(folder, "Ball ball", do_lower_case=not cased)
     assert (ids[0] != ids[1]) == cased
+
+
+def test_a_sentencepiece_model_alone_is_converted(tmp_path):
+    """As DeBERTa-v3 is published."""
+    folder = make_family(tmp_path, "deberta-v2")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    ids = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
+    pieces = {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
+    with (folder / "spm.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([TEXT]),
+            model_writer=file,
+            vocab_size=40,
+            hard_vocab_limit=False,
+            **ids | pieces,
+        )
+    assert our_ids(folder, TEXT) == sentencepiece.SentencePieceProcessor(str(folder / "spm.model")).encode(
+        TEXT
+    )
 
 
 def test_a_tokenizer_larger_than_the_embedding_table_is_refused(originals, tmp_path):

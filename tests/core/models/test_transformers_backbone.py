@@ -78,7 +78,7 @@ def test_the_longest_sequence_matches_transformers_in_bfloat16_too(folders, fami
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
-@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize("family", [*PUBLISHED, "deberta"])
 def test_gradients_match_transformers(folders, family, precision, tolerance):
     trainer = make_trainer(folders[family], {"tasks": ["match"], "dropout": 0, "precision": precision})
     learner, examples = trainer.learner, tasks_and_examples()[1]["match"][:8]
@@ -159,3 +159,8 @@ def test_an_export_learns_and_then_needs_neither_the_encoder_nor_its_path(folder
     assert np.mean(tunesemble.load(export).predict(fresh)["prediction"] == fresh["label"]) > 0.8
     assert "transformers==" in (export / "requirements.txt").read_text()
     assert str(tmp_path) not in (export / "export.json").read_text()
+
+
+def test_an_export_of_minbert_does_not_require_transformers(finished):
+    requirements = (finished / "export/requirements.txt").read_text()
+    assert "torch==" in requirements and "transformers" not in requirements
