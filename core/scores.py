@@ -5,7 +5,18 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from tunesemble.core.metrics import METRICS
+
 Figure = Annotated[float | None, AfterValidator(lambda v: v if v is not None and math.isfinite(v) else None)]
+
+
+def _known_metric(name: str) -> str:
+    if name not in METRICS:
+        raise ValueError(f"unknown metric {name!r}")
+    return name
+
+
+MetricName = Annotated[str, AfterValidator(_known_metric)]
 
 
 def omitted_if_none() -> Any:
@@ -55,6 +66,9 @@ class Estimate(Record):
         return self.high is not None and self.high < value
 
 
+UNMEASURED = Estimate(score=None, low=None, high=None)
+
+
 class ClassScores(Record):
     """Lists indexed by class, and `confusion[true class][predicted class]`."""
 
@@ -66,6 +80,28 @@ class ClassScores(Record):
     confusion: list[list[int]]
 
 
+class Bin(Record):
+    confidence: float  # the mean
+    accuracy: float
+    rows: int
+
+
+class Cutoff(Record):
+    abstain_below: float
+    coverage: float  # the share of rows that are still answered
+    accuracy: float  # on those
+    rows: int
+
+
+class Reliability(Record):
+    # The expected calibration error: the gap between confidence and accuracy in each bin, averaged over rows.
+    error: float
+    # The error that perfect calibration would show on these rows by luck alone.
+    error_by_luck: float
+    bins: list[Bin]
+    cutoffs: list[Cutoff]
+
+
 class Score(Estimate):
     """One model on one set of labelled rows."""
 
@@ -75,7 +111,7 @@ class Score(Estimate):
     # What a measured score leaves out.
     note: str | None = omitted_if_none()
     classes: ClassScores | None = omitted_if_none()
-    calibration_error: float | None = omitted_if_none()
+    reliability: Reliability | None = omitted_if_none()
 
 
 class Comparison(Estimate):

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval, why_not_measured
 from tunesemble.core.metrics import SCALE_BLIND, class_report
+from tunesemble.core.reliability import reliability
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
 from tunesemble.ensembling.combine.sample import Sample
+from tunesemble.ensembling.combine.temperature import Calibration, fit_calibration
 from tunesemble.ensembling.combine.thresholds import best_threshold, needs_threshold, recentre
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.optimism import selection_bias
@@ -49,9 +52,10 @@ class Entry:
     in_sample: float
     out_of_fold: float
     predictions: np.ndarray  # out of fold, with each fold's threshold applied
+    combined: np.ndarray  # the same without it
 
 
-def hold_contest(dev: Dev, combiner: str, max_members: int) -> Ensemble:
+def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> Ensemble:
     sample = dev.sample
     limit = min(max_members, len(dev.usable))
     names = [name for name, each in COMBINERS.items() if sample.classes or not each.classes_only]
@@ -63,7 +67,14 @@ def hold_contest(dev: Dev, combiner: str, max_members: int) -> Ensemble:
         predictions = judged_out_of_fold(sample, contenders, dev.folds)
     else:
         name, reason, predictions = combiner, f"{combiner} was asked for.", entries[combiner].predictions
-    winner, score = entries[name], _interval(sample, predictions)
+    winner = entries[name]
+    optimism = sample.metric.sign * (winner.in_sample - sample.metric.score(predictions, sample.labels))
+    calibration, probabilities = None, winner.combined
+    if calibrate and sample.classes:
+        calibration, probabilities = _calibrate(dev, winner.combined)
+        if sample.metric.name == "log_loss":  # The only metric that calibration moves.
+            predictions = _calibrate(dev, predictions)[1]
+    score = _interval(sample, predictions)
 
     # The baseline is the best of all models, whether or not a limit on the total leaves room for it.
     expert = _cross_fit(replace(dev, pools=None), [("expert", 1)])[0] if dev.pools else entries["expert"]
@@ -79,14 +90,15 @@ def hold_contest(dev: Dev, combiner: str, max_members: int) -> Ensemble:
         ),
         "best_single": _best_single(dev, expert),
         "gain": gain.to_dict(),
-        "optimism": None
-        if score["score"] is None
-        else sample.metric.sign * (winner.in_sample - score["score"]),
+        "optimism": None if score["score"] is None else optimism,
         "by_size": _by_size(dev, name, winner, limit),
         "classes": class_report(predictions, sample.labels) if sample.classes else None,
+        "reliability": reliability(probabilities, winner.predictions.argmax(1), sample.labels).to_dict()
+        if sample.classes
+        else None,
         "excluded": np.setdiff1d(np.arange(sample.models), dev.usable).tolist(),
     }
-    return Ensemble(name, winner.blend, sample.models, sample.classes, winner.threshold, contest)
+    return Ensemble(name, winner.blend, sample.models, sample.classes, winner.threshold, calibration, contest)
 
 
 def _cross_fit(dev: Dev, settings: list[tuple[str, int]]) -> list[Entry]:
@@ -118,7 +130,20 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
 
     final = blends[ALL_ROWS]
     in_sample = metric.score(recentre(final.apply(sample.predictions), threshold), sample.labels)
-    return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), scorable)
+    return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), scorable, combined)
+
+
+def _calibrate(dev: Dev, out_of_fold: np.ndarray) -> tuple[Calibration, np.ndarray]:
+    """The fit to every row, and each fold's probabilities under the fit to the other folds."""
+    sample = dev.sample
+    fit = partial(
+        fit_calibration, shifted=needs_threshold(sample), every_class=sample.metric.name == "log_loss"
+    )
+    final, calibrated = fit(out_of_fold, sample.labels), np.empty_like(out_of_fold)
+    for fold in np.unique(dev.folds):
+        rows = dev.folds == fold
+        calibrated[rows] = fit(out_of_fold[~rows], sample.labels[~rows], start=final).apply(out_of_fold[rows])
+    return final, calibrated
 
 
 def _standardised(scores: np.ndarray) -> np.ndarray:

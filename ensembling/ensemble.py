@@ -9,16 +9,40 @@ from numpy.typing import ArrayLike
 from tunesemble.core.errors import InputError
 from tunesemble.ensembling.combine.arrays import as_numbers, read_predictions
 from tunesemble.ensembling.combine.blend import Blend
+from tunesemble.ensembling.combine.temperature import Calibration
 from tunesemble.ensembling.combine.thresholds import recentre
 
 
 @dataclass(frozen=True)
 class Ensemble:
+    """What `fit` returns: the chosen models, and how to combine their predictions.
+
+    Attributes:
+        combiner: The winning combiner's name.
+        members: The chosen models' indices; `weights` has each one's share.
+        threshold: With two classes, under macro F1 or Matthews: the uncalibrated probability of class 1
+            above which that class is predicted.
+        calibration: What is applied to the combined probabilities. It changes no predicted class.
+        contest: Every combiner's scores, and why this one won. docs/ensembling.md lists the keys.
+
+    Example:
+        Store it as JSON, and serve it by running only its members.
+
+        >>> from tunesemble.ensembling import Ensemble, fit
+        >>> fitted = fit([[0.6, 0.4, 0.5, 0.5], [0.1, 0.9, 0.2, 0.8]], [0, 1, 0, 1])
+        >>> ensemble = Ensemble.from_dict(fitted.to_dict())
+        >>> ensemble.members
+        [1]
+        >>> ensemble.decide(ensemble.combine([[0.7, 0.3]])).tolist()
+        [1, 0]
+    """
+
     combiner: str
     blend: Blend
     models: int  # how many were offered to the fit
     classes: int | None  # None for scores
     threshold: float | None = None
+    calibration: Calibration | None = None
     contest: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -36,6 +60,7 @@ class Ensemble:
         return self.decide(self._combine_all(predictions))
 
     def predict_proba(self, predictions: ArrayLike) -> np.ndarray:
+        """Probabilities [rows, classes], from the same input as `predict`."""
         if self.classes is None:
             raise InputError("This ensemble predicts scores, which have no probabilities. Use predict.")
         return self._combine_all(predictions)
@@ -46,13 +71,17 @@ class Ensemble:
         for member, predictions in zip(self.members, given, strict=True):
             if not np.isfinite(predictions).all():
                 raise InputError(f"Model {member}, a member of the ensemble, predicted NaN or infinity.")
-        return self.blend.combine(given)
+        combined = self.blend.combine(given)
+        return self.calibration.apply(combined) if self.calibration else combined
 
     def scorable(self, combined: np.ndarray) -> np.ndarray:
         """What to hand to a metric, so that it sees the same classes as `decide` gives."""
+        if self.calibration and self.threshold is not None:
+            return recentre(combined, self.calibration.move(self.threshold))
         return recentre(combined, self.threshold)
 
     def decide(self, combined: np.ndarray) -> np.ndarray:
+        """Class indices or scores, from the output of `combine`."""
         return combined if self.classes is None else self.scorable(combined).argmax(1)
 
     def to_dict(self) -> dict[str, Any]:
@@ -61,7 +90,9 @@ class Ensemble:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Ensemble":
-        return cls(**{**stored, "blend": Blend(**stored["blend"])})
+        """The inverse of `to_dict`. One that was stored without a calibration predicts without one."""
+        calibration = stored.get("calibration") and Calibration(**stored["calibration"])
+        return cls(**{**stored, "blend": Blend(**stored["blend"]), "calibration": calibration})
 
     def _combine_all(self, predictions: ArrayLike) -> np.ndarray:
         return self.combine(_of_models(predictions, self.models)[self.members])

@@ -22,7 +22,16 @@ from tunesemble.ensembling.pool import choose_pool
 
 @dataclass(frozen=True)
 class Problem:
-    """One task's arguments to `fit`. A model that serves several tasks has the same name in each."""
+    """One task's part of `fit_tasks`.
+
+    Args:
+        names: One for each model. A model that serves several tasks has the same name in each.
+        predictions, labels, metric, groups: As for `fit`.
+
+    Example:
+        >>> Problem(["small", "large"], [[0.4, 0.6], [0.1, 0.9]], [0, 1]).metric
+        'accuracy'
+    """
 
     names: list[str]
     predictions: ArrayLike
@@ -41,16 +50,37 @@ def fit(
     max_members: int = 5,
     folds: int = 5,
     seed: int = 0,
+    calibrate: bool = True,
 ) -> Ensemble:
     """Choose at most `max_members` models and a way to combine them.
 
-    `predictions` is models x rows x classes of probabilities, or models x rows of scores or of the
-    probability of class 1. Rows that share a value in `groups` never cross a fold or a resample. A model
-    that predicts NaN or infinity is no candidate, and is listed in `contest["excluded"]`.
+    Args:
+        predictions: Models x rows x classes of probabilities; or models x rows of scores, or of the
+            probability of class 1. A model that predicts NaN or infinity is left out.
+        labels: Class indices or scores, one for each row.
+        metric: accuracy, macro_f1, matthews, average_precision, log_loss, pearson, spearman or rmse.
+        groups: A name or number for each row. Rows that share one never cross a fold or a resample.
+        combiner: A name in `COMBINERS`, or "auto" to let them compete out of fold.
+        max_members: The most models that the ensemble may use.
+        folds: How many parts the rows are cut into, for scores out of fold.
+        seed: For the folds and the resamples.
+        calibrate: Whether to fit a temperature to the out-of-fold probabilities. It changes no class.
+
+    Raises:
+        InputError: If the input cannot be interpreted, such as logits in place of probabilities.
+
+    Example:
+        >>> labels = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
+        >>> too_high, too_low = [y + 1 for y in labels], [y - 1 for y in labels]
+        >>> ensemble = fit([too_high, too_low], labels, metric="rmse")
+        >>> ensemble.members, ensemble.weights
+        ([0, 1], [0.5, 0.5])
+        >>> ensemble.predict([[8.0], [6.0]]).tolist()
+        [7.0]
     """
     _check_options(combiner, max_members, folds, seed)
     dev = _read(Problem([], predictions, labels, metric, groups), combiner, folds, seed, {})
-    return hold_contest(dev, combiner, max_members)
+    return hold_contest(dev, combiner, max_members, calibrate)
 
 
 def fit_tasks(
@@ -61,10 +91,27 @@ def fit_tasks(
     max_members: int = 5,
     folds: int = 5,
     seed: int = 0,
+    calibrate: bool = True,
 ) -> dict[str, Ensemble]:
     """`fit` for each task, using at most `max_total` distinct models among them all.
 
-    Where a vote is forced, a regression task takes the mean with the same weights.
+    Args:
+        problems: Each task's `Problem`, by the task's name.
+        max_total: The most distinct models over all tasks; None for no limit.
+        combiner, max_members, folds, seed, calibrate: As for `fit`. Where a vote is forced, a regression
+            task takes the mean with the same weights.
+
+    Returns:
+        Each task's ensemble. Its `members` are indices into that task's `names`.
+
+    Example:
+        >>> labels, sure, unsure = [0, 1, 0, 1], [0.1, 0.9, 0.1, 0.9], [0.4, 0.6, 0.4, 0.6]
+        >>> problems = {
+        ...     "topic": Problem(["topic only", "shared"], [sure, unsure], labels),
+        ...     "tone": Problem(["shared"], [sure], labels),
+        ... }
+        >>> fit_tasks(problems)["topic"].members, fit_tasks(problems, max_total=1)["topic"].members
+        ([0], [1])
     """
     _check_options(combiner, max_members, folds, seed)
     if max_total is not None:
@@ -84,7 +131,7 @@ def fit_tasks(
                 raise InputError(f"names must be {devs[task].sample.models} different names, one a model.")
     if max_total:
         devs = _with_pools(devs, problems, max_members, max_total)
-    return {task: hold_contest(devs[task], combiners[task], max_members) for task in problems}
+    return {task: hold_contest(devs[task], combiners[task], max_members, calibrate) for task in problems}
 
 
 def default_members(problem: Problem, max_members: int) -> list[str]:

@@ -8,9 +8,18 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
 
 from tunesemble.core.config.study import Ensembling
-from tunesemble.core.scores import ClassScores, Estimate, Record, omitted_if_none
+from tunesemble.core.scores import (
+    UNMEASURED,
+    ClassScores,
+    Estimate,
+    MetricName,
+    Record,
+    Reliability,
+    omitted_if_none,
+)
 from tunesemble.core.store.records import Checkpoint
 from tunesemble.ensembling.ensemble import Ensemble
+from tunesemble.ensembling.scores import not_measured_by_counts
 
 
 class TaskChoice(Record):
@@ -67,7 +76,7 @@ class BestSingle(Estimate):
 class Contest(Record):
     """`Ensemble.contest`, with checkpoints' names in place of indices. docs/ensembling.md has the keys."""
 
-    metric: str
+    metric: MetricName
     table: list[CombinerRow] = Field(min_length=1)
     winner: str
     reason: str
@@ -78,7 +87,16 @@ class Contest(Record):
     optimism: float | None
     by_size: list[SizeRow] = Field(min_length=1)
     classes: ClassScores | None
+    reliability: Reliability | None = None
     excluded: list[int]
+
+    @model_validator(mode="after")
+    def _recheck_format_1(self) -> Self:
+        if not self.not_measured and (reason := not_measured_by_counts(self.metric, self.classes)):
+            single = self.best_single.model_copy(update=dict(UNMEASURED))
+            scores = {"dev": UNMEASURED, "gain": UNMEASURED, "optimism": None, "best_single": single}
+            return self.model_copy(update=scores | {"not_measured": reason})
+        return self
 
     def shown(self, score: float) -> float | None:
         """Where dev cannot measure the metric, a row's figure serves to rank by but is no score."""
@@ -141,7 +159,7 @@ def checkpoints_digest(checkpoints: Mapping[str, Checkpoint]) -> str:
 
 
 def choice_digest(tasks: Mapping[str, TaskChoice], weights_sha256: Mapping[str, str]) -> str:
-    """Of only what decides the predictions, so that a rerun which ends with the same ensemble has it too."""
+    """A rerun that ends with the same ensemble has it too. Calibration is left out: it is no choice."""
     return digest_of(
         [
             (

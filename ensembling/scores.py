@@ -6,17 +6,25 @@ import pandas as pd
 from tunesemble.core.config.task import Task
 from tunesemble.core.intervals import interval, paired_interval, why_not_measured
 from tunesemble.core.metrics import METRICS, class_report
-from tunesemble.core.scores import ClassScores, Comparison, Estimate, Score
+from tunesemble.core.reliability import reliability
+from tunesemble.core.scores import UNMEASURED, ClassScores, Comparison, Estimate, Score
 
 MOST_CLASSES_NAMED = 3
 
 
-def scored(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> Score:
+def scored(
+    task: Task, predictions: np.ndarray, examples: pd.DataFrame, probabilities: np.ndarray | None = None
+) -> Score:
+    """`predictions` have any threshold applied. `probabilities` are what the user gets, if those differ."""
     labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
     found = estimate(task, predictions, examples)
-    reason, note, classes = why_not_measured(task.metric, labels, groups, len(task.classes)), None, None
+    reason = why_not_measured(task.metric, labels, groups, len(task.classes))
+    note, classes, reliable = None, None, None
     if task.classes:
         classes = ClassScores(names=list(task.classes), **class_report(predictions, labels))
+        reliable = reliability(
+            predictions if probabilities is None else probabilities, predictions.argmax(1), labels
+        )
         absent = [name for name, rows in zip(task.classes, classes.support, strict=True) if not rows]
         if absent and reason:
             reason += f", and there is no row of {_named(absent)}"
@@ -24,7 +32,9 @@ def scored(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> Score
             note = f"no row has {_named(absent)}, so the score says nothing of how well that is found"
             if METRICS[task.metric].averages_classes:
                 note += "; the interval allows for any F1 there"
-    return Score(**dict(found), rows=len(labels), not_measured=reason, note=note, classes=classes)
+    return Score(
+        **dict(found), rows=len(labels), not_measured=reason, note=note, classes=classes, reliability=reliable
+    )
 
 
 def compared(task: Task, predictions: np.ndarray, baseline: np.ndarray, examples: pd.DataFrame) -> Comparison:
@@ -36,6 +46,20 @@ def compared(task: Task, predictions: np.ndarray, baseline: np.ndarray, examples
 def estimate(task: Task, predictions: np.ndarray, examples: pd.DataFrame) -> Estimate:
     labels, groups = examples["label"].to_numpy(), examples["group"].to_numpy()
     return Estimate(**interval(task.metric, predictions, labels, groups).to_dict())
+
+
+def not_measured_by_counts(metric: str, classes: ClassScores | None) -> str | None:
+    """Format 1 stored a score whatever its rows, but it also stored how many each class had."""
+    if classes is None or not any(classes.support):
+        return None
+    count = len(classes.support)
+    return why_not_measured(metric, np.repeat(np.arange(count), classes.support), classes=count)
+
+
+def rechecked(metric: str, score: Score) -> Score:
+    """A stored score, without its figures if its rows could not support them."""
+    reason = score.not_measured or not_measured_by_counts(metric, score.classes)
+    return score.model_copy(update=dict(UNMEASURED) | {"not_measured": reason}) if reason else score
 
 
 def _named(classes: list[str]) -> str:

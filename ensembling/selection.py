@@ -13,10 +13,10 @@ from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint, kept_checkpoints
 from tunesemble.core.store.results import damaged_result, read_result
-from tunesemble.ensembling.calibration import in_label_units
 from tunesemble.ensembling.combine.combiners import COMBINERS
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, default_members, fit_tasks
+from tunesemble.ensembling.label_units import in_label_units
 from tunesemble.ensembling.records import (
     Contest,
     Selection,

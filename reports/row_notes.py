@@ -23,6 +23,11 @@ def row_notes(facts: dict[str, Any]) -> Iterator[str]:
     yield from map(dropped_rows, facts["dropped"])
     if facts["unknown_classes"]:
         yield f"{facts['unknown_classes']} holdout rows have a class that train lacks, and count as wrong"
+    for split, why in facts["not_measured"].items():
+        yield (
+            f"the {split} score will be reported as not measured: {why}. "
+            f"Add such rows, give {split} a larger share or file, or choose another metric"
+        )
     if near := [
         f"{n} of {facts['rows'][split]} in {split}" for split, n in facts["near_copies"].items() if n
     ]:

@@ -28,6 +28,11 @@ def leaders(folder: StudyFolder, trials: list[Trial]) -> dict[str, dict[str, Any
             "trial": best.trial,
             "checkpoint": best.name,
         }
+        | (
+            {"not_measured": why}
+            if (why := folder.manifest["data"][name].get("not_measured", {}).get("dev"))
+            else {}
+        )
         for name, task in folder.tasks.items()
         if (best := leader(trials, task))
     }

@@ -2,16 +2,26 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, model_serializer, model_validator
 
-from tunesemble.core.scores import Bounds, Comparison, Estimate, Record, Score, omitted_if_none
+from tunesemble.core.scores import (
+    UNMEASURED,
+    Bounds,
+    Comparison,
+    Estimate,
+    MetricName,
+    Record,
+    Score,
+    omitted_if_none,
+)
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.openings import TaskScores, read_openings
 from tunesemble.core.store.results import damaged_result, read_result
 from tunesemble.ensembling.export.baselines import Baseline, Baselines, title_of
 from tunesemble.ensembling.records import Selection, TaskSelection
+from tunesemble.ensembling.scores import rechecked
 from tunesemble.reports.status import count_trials
 from tunesemble.reports.terminal import listed
 from tunesemble.reports.trust import Facts, Trust, judge
@@ -40,10 +50,17 @@ class Dropped(Record):
     why: str
 
 
+class CalibrationErrors(Record):
+    """Expected calibration errors. That of dev is out of fold."""
+
+    dev: float | None
+    holdout: float | None
+
+
 class TaskSummary(Record):
     """In the file, `baselines` lists names, and each of those is a key of its own."""
 
-    metric: str
+    metric: MetricName
     combiner: str
     members: int
     weights: dict[str, float]
@@ -52,6 +69,7 @@ class TaskSummary(Record):
     dev_optimism: float | None
     dev_not_measured: str | None = omitted_if_none()
     holdout: Score | None
+    calibration_error: CalibrationErrors | None = None  # for classes
     # Holdout rows of a class that train lacks. They count as wrong.
     unknown_classes: int = 0
     dropped: list[Dropped]
@@ -68,6 +86,14 @@ class TaskSummary(Record):
         if not isinstance(names, list | tuple):
             return given
         return given | {"baselines": {name: given.get(name) for name in map(str, names)}}
+
+    @model_validator(mode="after")
+    def _recheck_format_1(self) -> Self:
+        if not self.holdout or (holdout := rechecked(self.metric, self.holdout)) == self.holdout:
+            return self
+        blank = {"holdout": None, "holdout_interval": UNMEASURED.bounds, "holdout_gain": UNMEASURED}
+        baselines = {name: each.model_copy(update=blank) for name, each in self.baselines.items()}
+        return self.model_copy(update={"holdout": holdout, "baselines": baselines})
 
     @model_serializer(mode="wrap")
     def _spread(self, dump: Any) -> dict[str, Any]:
@@ -123,6 +149,8 @@ def _of_task(
     data: dict[str, Any],
 ) -> TaskSummary:
     contest, compared = entry.contest, opened.baselines if opened else {}
+    dev, holdout = contest.reliability, opened.holdout.reliability if opened else None
+    errors = CalibrationErrors(dev=dev.error if dev else None, holdout=holdout.error if holdout else None)
     return TaskSummary(
         metric=contest.metric,
         combiner=contest.winner,
@@ -133,6 +161,7 @@ def _of_task(
         dev_optimism=contest.optimism,
         dev_not_measured=contest.not_measured,
         holdout=opened.holdout if opened else None,
+        calibration_error=errors if contest.classes else None,
         unknown_classes=data.get("unknown_classes", 0),
         dropped=[Dropped(**drop) for drop in data["dropped"] if drop["split"] != "train"],
         baselines={name: _of_baseline(baseline, compared.get(name)) for name, baseline in baselines.items()},

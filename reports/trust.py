@@ -24,6 +24,8 @@ TOO_WIDE, WIDE = 0.3, 0.15
 MANY_COPIES, SOME_COPIES = 0.5, 0.1
 MANY_LEFT_OUT, SOME_LEFT_OUT = 0.2, 0.02
 SOME_CLASSES = SOME_UNKNOWN = 0.1
+# A calibration error worth a remark, and how many times that of luck alone it must be.
+MISCALIBRATED, BEYOND_LUCK = 0.05, 2
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class Facts:
             if self.holdout and self.holdout.classes
             else 0
         )
+
+    @property
+    def miscalibration(self) -> float:
+        """The holdout's calibration error, if it is beyond luck."""
+        found = self.holdout.reliability if self.holdout else None
+        return found.error if found and found.error > BEYOND_LUCK * found.error_by_luck else 0.0
 
     def share(self, rows: int) -> float:
         return rows / max(self.holdout_rows + self.left_out, 1)
@@ -164,6 +172,11 @@ RULES = (
         "better_than_dev",
         {"partly": lambda f: f.shortfall < -1},
         lambda f: "the holdout is better than dev by more than luck explains",
+    ),
+    Rule(
+        "miscalibrated",
+        {"yes": lambda f: f.miscalibration > MISCALIBRATED},
+        lambda f: f"confidence and accuracy differ by {number(f.miscalibration)} on average",
     ),
     Rule(
         "dev_not_measured",

@@ -105,6 +105,7 @@ class Ensembling(Section):
         None, ge=1, description="Most checkpoints in all; one that tasks share counts once"
     )
     folds: int = Field(5, ge=2, le=20, description="Folds of dev in which the combiners compete")
+    calibrate: bool = Field(True, description="Make confidence match accuracy; no predicted class changes")
 
 
 class Study(Section):

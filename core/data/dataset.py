@@ -31,6 +31,7 @@ from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
 from tunesemble.core.data.tables import Source, source_name
 from tunesemble.core.errors import InputError
+from tunesemble.core.intervals import why_not_measured
 from tunesemble.core.metrics import METRICS
 
 ROLES = ("train", "dev", "holdout")
@@ -261,6 +262,13 @@ def _facts(
         "unknown_classes": count_unknown(examples["holdout"], task),
         "set_aside": {role: len(rows[role]) for role in ROLES if role not in files.rows},
         "dropped": division.dropped,
+        # A reason names no class and gives no count.
+        "not_measured": {
+            role: why
+            for role in ("dev", "holdout")
+            if len(held := examples[role])
+            and (why := why_not_measured(task.metric, held["label"], held["group"], len(task.classes)))
+        },
         "skipped_lines": {
             r: labels.index[:LINES_SHOWN].tolist() for r, labels in files.skipped.items() if len(labels)
         },

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tunesemble.core.metrics import class_report
+from tunesemble.core.reliability import confidences
 from tunesemble.reports.html.blocks import (
     Answer,
     Block,
@@ -49,11 +50,11 @@ def _texts(task: TaskEvidence) -> pd.DataFrame:
 
 
 def decision_table(task: TaskEvidence) -> pd.DataFrame:
-    names, probabilities = np.array(task.task.classes, object), task.predictions
+    names, decisions = np.array(task.task.classes, object), task.predictions.argmax(1)
     return _texts(task).assign(
         label=names[task.examples["label"]],
-        predicted=names[probabilities.argmax(1)],
-        confidence=probabilities.max(1),
+        predicted=names[decisions],
+        confidence=confidences(task.combined, decisions),
     )
 
 

@@ -99,7 +99,9 @@ def _was_still_learning(task: TaskEvidence) -> bool:
 
 def _panel(task: TaskEvidence, trials: list[Trial]) -> Panel:
     verdict = f"The best checkpoint is from trial {_leading_trial(task).number}."
-    if (gain := _late_gain(task)) is not None:
+    if task.dev.score is None:
+        verdict += " Dev cannot measure this task, so the figures below serve only to rank trials."
+    elif (gain := _late_gain(task)) is not None:
         verdict += (
             f" The later half of its {len(task.bests):,} trials added {number(gain)}, "
             f"where the noise is {number(task.noise)}."

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from tunesemble.ensembling.scores import rechecked
 from tunesemble.reports.html.blocks import (
     Answer,
     Block,
@@ -13,6 +14,7 @@ from tunesemble.reports.html.blocks import (
     signed,
     with_interval,
 )
+from tunesemble.reports.html.confidence import confidence_panel
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.summary import trust_facts
 from tunesemble.reports.trust import judge
@@ -45,7 +47,8 @@ def answer(evidence: Evidence) -> Answer:
             layout="wide" if len(evidence.openings) > 1 else "folded",
         ),
     ]
-    return Answer(_verdict(evidence), GUIDE, blocks=blocks)
+    panels = [panel for task in evidence.tasks if (panel := confidence_panel(task))]
+    return Answer(_verdict(evidence), GUIDE, panels, blocks)
 
 
 def _agreement(task: TaskEvidence) -> dict[str, Any]:
@@ -114,8 +117,9 @@ def _openings(evidence: Evidence) -> pd.DataFrame:
         }
         # An opening that was interrupted has no scores, but it counts.
         rows += [
-            row | {"task": name} | with_interval("holdout", scores.holdout)
+            row | {"task": name} | with_interval("holdout", rechecked(task.metric, scores.holdout))
             for name, scores in (opening.tasks or {}).items()
+            if (task := evidence.folder.tasks.get(name))
         ] or [row]
     return pd.DataFrame(rows)
 

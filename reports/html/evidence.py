@@ -51,13 +51,15 @@ class TaskEvidence:
         return self.folder.examples(self.name, "dev")
 
     @cached_property
-    def predictions(self) -> np.ndarray:
-        """The model's, for the dev `examples`."""
+    def combined(self) -> np.ndarray:
+        """The model's probabilities or scores, for the dev `examples`."""
         each = [read_predictions(self.folder, c, self.name, self.examples["key"]) for c in self.members]
-        if not self.selected:
-            return each[0]
-        ensemble = self.selected.combiner
-        return ensemble.scorable(ensemble.combine(np.stack(each)))
+        return self.selected.combiner.combine(np.stack(each)) if self.selected else each[0]
+
+    @cached_property
+    def predictions(self) -> np.ndarray:
+        """The same with any threshold applied, as a metric takes them."""
+        return self.selected.combiner.scorable(self.combined) if self.selected else self.combined
 
     @cached_property
     def dev(self) -> Estimate:

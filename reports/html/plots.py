@@ -17,6 +17,7 @@ from tunesemble.reports.terminal import number
 
 BLUE, GREY, ORANGE, INK = "#2563b0", "#9aa5b4", "#d9730d", "#4a5565"
 STATE_COLOURS = {"complete": BLUE, "pruned": GREY, "unfinished": GREY, "failed": GREY}
+SPLIT_COLOURS = {"dev": GREY, "holdout": BLUE}
 MOST_LABEL_CHARS, MOST_CHARS_ACROSS = 18, 36
 MOST_POINTS, MOST_CURVES = 1000, 60
 
@@ -146,6 +147,23 @@ def draw_curves(axes: Axes, rows: pd.DataFrame) -> None:
         look = {"color": ORANGE, "lw": 2} if best else {"color": STATE_COLOURS[state], "lw": 1, "alpha": 0.45}
         axes.plot(100 * curve["progress"], curve["dev"], "o-", markersize=3, **look)  # type: ignore[arg-type]
     axes.set(xlabel="% of the trial's training", ylabel="dev score", xlim=(0, 103))
+
+
+def _by_split(axes: Axes, rows: pd.DataFrame, x: str, y: str) -> None:
+    for split, alike in rows.groupby("split"):
+        axes.plot(alike[x], alike[y], "o-", color=SPLIT_COLOURS[split], lw=1.2, label=split)
+    axes.legend(frameon=False)
+
+
+def draw_reliability(axes: Axes, rows: pd.DataFrame) -> None:
+    axes.plot([0, 1], [0, 1], color=ORANGE, lw=1)
+    _by_split(axes, rows, "confidence", "accuracy")
+    axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0, 1.03), ylim=(-0.03, 1.03))
+
+
+def draw_coverage(axes: Axes, rows: pd.DataFrame) -> None:
+    _by_split(axes, rows, "coverage", "accuracy")
+    axes.set(xlabel="share of rows answered", ylabel="accuracy on those", xlim=(0, 1.03))
 
 
 def draw_predicted(axes: Axes, rows: pd.DataFrame) -> None:

@@ -62,6 +62,9 @@ def show(status: dict[str, Any]) -> None:
             for task, entry in status["leaders"].items()
         ),
     )
+    for task, entry in status["leaders"].items():
+        if why := entry.get("not_measured"):
+            say(f"{task}: dev cannot measure the score, so these figures serve only to rank trials: {why}.")
     running = " The study is running." if status["running"] else ""
     say(
         f"{trial_counts(status['trials'])}, in {duration(status['seconds'])}. "

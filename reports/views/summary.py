@@ -26,6 +26,11 @@ def show(result: dict[str, Any]) -> None:
     for name, task in summary.tasks.items():
         for note in score_notes(task.dev_not_measured, task.holdout):
             say(f"{name}: {note}")
+        if errors := task.calibration_error:
+            say(
+                f"{name}: calibration error {number(errors.dev)} on dev, "
+                f"{number(errors.holdout)} on the holdout."
+            )
         for dropped in task.dropped:
             say(f"{name}: {dropped_rows(dropped.to_dict())}, and are in no score.")
     if standing := against_baselines(summary.tasks):

@@ -1,0 +1,37 @@
+"""How well confidence matches accuracy. A row's confidence is the probability of its predicted class."""
+
+import numpy as np
+
+from tunesemble.core.scores import Bin, Cutoff, Reliability
+
+BINS = 10
+CUTOFFS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+FEWEST_ANSWERED = 10  # the accuracy of fewer rows would mislead whoever picks a cutoff
+
+
+def confidences(probabilities: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+    return probabilities[np.arange(len(decisions)), decisions]
+
+
+def reliability(probabilities: np.ndarray, decisions: np.ndarray, labels: np.ndarray) -> Reliability:
+    """Over `BINS` bins of equal width."""
+    confidence, right = confidences(probabilities, decisions).clip(0, 1), decisions == labels
+    places = np.minimum((confidence * BINS).astype(int), BINS - 1)
+    in_bins = [places == place for place in np.unique(places)]
+    # The mean absolute value of a normal variable, with the variance of each bin's count of right rows.
+    luck = np.sqrt(2 / np.pi * np.bincount(places, confidence * (1 - confidence))).sum()
+    return Reliability(
+        error=np.abs(np.bincount(places, confidence - right)).sum() / len(labels),
+        error_by_luck=luck / len(labels),
+        bins=[
+            Bin(confidence=confidence[rows].mean(), accuracy=right[rows].mean(), rows=int(rows.sum()))
+            for rows in in_bins
+        ],
+        cutoffs=[
+            Cutoff(
+                abstain_below=least, coverage=rows.mean(), accuracy=right[rows].mean(), rows=int(rows.sum())
+            )
+            for least in CUTOFFS
+            if (rows := confidence >= least).sum() >= FEWEST_ANSWERED
+        ],
+    )
