@@ -78,7 +78,7 @@ def fit_calibration(
     for floor in [start.floor] if start else FLOORS:
         objective = partial(loss, logarithms=_logarithms(probabilities, floor))
         first = min(np.array(starts)[:, :count], key=objective)
-        best = minimize(objective, first, method="L-BFGS-B", bounds=bounds, tol=1e-5)
+        best = minimize(objective, first, method="L-BFGS-B", bounds=bounds, tol=1e-7)
         log_temperature, shift, *_ = *best.x.round(4).tolist(), 0.0
         fits[Calibration(math.exp(log_temperature), shift, floor)] = best.fun + FLOOR_PENALTY * (
             floor != FLOORS[0]

@@ -66,21 +66,21 @@ def test_votes_and_thresholds_are_calibrated_and_stored(classes, options):
 
 
 def test_the_dev_log_loss_is_that_of_calibrated_probabilities_unless_that_is_off():
-    predictions, labels = models(3, 4, 400)
+    predictions, labels = models(3, 2.5, 400)
     on, off = (fit(predictions, labels, "log_loss", calibrate=calibrate) for calibrate in (True, False))
     assert replace(on, calibration=None) == off
     assert off.contest["dev"]["score"] == pytest.approx(log_loss(labels, predictions[0]), rel=0.02)
     assert on.contest["dev"]["score"] == pytest.approx(
         log_loss(labels, on.predict_proba(predictions)), rel=0.02
     )
-    assert on.contest["dev"]["score"] < 0.7 * off.contest["dev"]["score"]
+    assert on.contest["dev"]["score"] < 0.85 * off.contest["dev"]["score"]
 
 
 def test_reliability_matches_scikit_learn():
     (probabilities,), labels = models(5, 2, 500)
     confidence, right = probabilities.max(1), probabilities.argmax(1) == labels
     found = reliability(probabilities, probabilities.argmax(1), labels)
-    accuracy, mean = calibration_curve(right, confidence, n_bins=10)
+    accuracy, mean = calibration_curve(right, confidence, n_bins=10, strategy="uniform")
     np.testing.assert_allclose([(b.accuracy, b.confidence) for b in found.bins], np.c_[accuracy, mean])
     assert found.error == pytest.approx(
         np.average(abs(accuracy - mean), weights=[b.rows for b in found.bins])

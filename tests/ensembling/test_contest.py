@@ -129,7 +129,9 @@ def test_a_threshold_finds_a_rare_class():
     predictions = expit(3 * labels - 7 + random.normal(size=(3, 600)))  # never as high as a half
     ensemble = fit(predictions[:, :300], labels[:300], "matthews", combiner="greedy")
     probabilities, decided = ensemble.predict_proba(predictions), ensemble.predict(predictions)
-    np.testing.assert_array_equal(decided, probabilities[:, 1] > ensemble.threshold)
+    np.testing.assert_array_equal(
+        decided, probabilities[:, 1] > ensemble.calibration.move(ensemble.threshold)
+    )
     assert METRICS["matthews"].score(probabilities[300:], labels[300:]) == 0
     assert METRICS["matthews"].score(ensemble.scorable(probabilities[300:]), labels[300:]) > 0.8
     assert ensemble.contest["dev"]["score"] > 0.8
@@ -185,9 +187,11 @@ def test_small_and_degenerate_dev_sets(metric):
         "absent class": (predictions, lone_row),
         "two rows": (predictions[:, :2], labels[:2]),
     }
-    fits = {case: fit(*problem, metric, combiner="greedy", folds=2) for case, problem in cases.items()}
-    for ensemble in fits.values():
-        json.dumps(ensemble.contest, allow_nan=False)
+    for calibrate in (True, False):
+        options = {"combiner": "greedy", "folds": 2, "calibrate": calibrate}
+        fits = {case: fit(*problem, metric, **options) for case, problem in cases.items()}
+        for ensemble in fits.values():
+            json.dumps([ensemble.contest, ensemble.to_dict()], allow_nan=False)
     for case in "one", "identical", "constant":
         given = cases[case][0]
         assert fits[case].members == [0]
@@ -215,7 +219,7 @@ def test_predictions_may_come_in_any_usual_form():
     expected = fit(predictions, labels, combiner="greedy").predict_proba(predictions)
     positive = predictions[..., 1]
     for given in predictions.tolist(), predictions.astype(np.float16), positive, positive[..., None]:
-        ensemble = fit(given, (labels * 1.0).tolist(), combiner="greedy", folds=2)
+        ensemble = fit(given, (labels * 1.0).tolist(), combiner="greedy")
         np.testing.assert_allclose(ensemble.predict_proba(given), expected, atol=1e-3)
 
 

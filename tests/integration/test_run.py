@@ -7,6 +7,7 @@ import subprocess
 import pandas as pd
 import psutil
 import pytest
+from scipy import stats
 from sklearn.metrics import accuracy_score
 from support.faults import run_without_ray
 from support.studies import COMMAND, command, snapshot, write_study
@@ -33,9 +34,27 @@ def test_a_run_leaves_a_summary_in_the_documented_form(finished):
         assert (task["metric"], holdout["rows"]) == (metric, 36)
         assert 1 <= task["members"] <= 5
         assert task["dev"] > 0.7
-        assert holdout["low"] <= holdout["score"] <= holdout["high"]
         for baseline in (task["best_single"], task["first_trial"]):
             assert baseline["holdout_gain"]["score"] == pytest.approx(holdout["score"] - baseline["holdout"])
+
+
+def test_the_holdouts_intervals_agree_with_scipys(finished):
+    tasks = summary_of(finished)["tasks"]
+    for name in ("topic", "match"):
+        found = tasks[name]["holdout"]
+        wilson = stats.binomtest(round(found["score"] * found["rows"]), found["rows"]).proportion_ci(
+            method="wilson"
+        )
+        assert (found["low"], found["high"]) == pytest.approx(tuple(wilson), abs=0.015)
+    rows, found = pd.read_parquet(finished / "sealed" / "2-holdout.parquet"), tasks["score"]["holdout"]
+    predicted = tunesemble.predict(finished, rows[["text_a", "text_b"]].to_numpy().tolist(), "score")[
+        "prediction"
+    ]
+    resampled = stats.pearsonr(predicted, rows["label"]).confidence_interval(
+        method=stats.BootstrapMethod(rng=0)
+    )
+    width = resampled.high - resampled.low
+    assert (found["low"], found["high"]) == pytest.approx(tuple(resampled), abs=width / 3)
 
 
 def test_the_holdout_score_is_that_of_the_export_on_the_users_own_rows(finished, finished_study):
