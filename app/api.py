@@ -24,6 +24,7 @@ __all__ = [
     "init",
     "load",
     "predict",
+    "refit",
     "report",
     "run",
     "search",
@@ -86,10 +87,17 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
     """
     from tunesemble.pipeline import Plan
     from tunesemble.reports.preflight import preflight
+    from tunesemble.search.shortlist import describe_shortlist
 
     plan = Plan(study, out, set)
+    space = plan.space
     result = preflight(
-        plan.study, plan.dataset, plan.space.sample_specs, plan.space.planned_trials(), plan.space.find
+        plan.study,
+        plan.dataset,
+        space.sample_specs,
+        space.planned_trials(),
+        space.find,
+        describe_shortlist(plan.shortlist),
     )
     return result | {"space": list(plan.space.dimensions)}
 
@@ -247,6 +255,26 @@ def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dic
     from tunesemble.stages import distill_export
 
     return distill_export(folder, set, holdout)
+
+
+@refuses_windows
+def refit(folder: Location) -> dict[str, Any]:
+    """Train the chosen ensemble again on every labelled row, the holdout's too, and export it to `refit/`.
+
+    No unseen row is left, so it has no score of its own. Expect the export's holdout score or a little more.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+
+    Returns:
+        The new model's location as `export`, and its number of `members`.
+
+    Example:
+        >>> model = tunesemble.load(tunesemble.refit("runs/first")["export"])
+    """
+    from tunesemble.stages import refit_export
+
+    return refit_export(folder)
 
 
 @refuses_windows

@@ -120,6 +120,13 @@ def distill(folder: Folder, changes: Set = None, holdout: Holdout = True, as_jso
 
 
 @app.command()
+def refit(folder: Folder, as_json: Json = False) -> None:
+    """Train the chosen ensemble again on every labelled row."""
+    result = api.refit(folder)
+    print(json.dumps(result, indent=1) if as_json else result["export"])
+
+
+@app.command()
 def report(folder: Folder) -> None:
     """Write report.html for a study, finished or not."""
     print(api.report(folder))

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+from tunesemble.core.config.dimensions import Choices
 from tunesemble.core.config.study_file import Changes, StudySource, load_study
 from tunesemble.core.data.dataset import prepare
-from tunesemble.core.errors import RunError
+from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.models.pretrained import Pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder
@@ -19,17 +20,20 @@ from tunesemble.core.store.lease import Lease
 from tunesemble.core.store.records import Proposal, next_number
 from tunesemble.core.store.storage import Storage, file_name
 from tunesemble.core.store.study_encoders import StudyEncoders, pin_encoder
-from tunesemble.ensembling.selection import check_settings, needed_checkpoints, refuse_empty
+from tunesemble.ensembling.selection import check_settings, freeze_ensemble, needed_checkpoints, refuse_empty
 from tunesemble.reports.progress import SearchProgress, StatusLine
 from tunesemble.reports.row_notes import row_notes
 from tunesemble.reports.status import best_scores, study_status
 from tunesemble.reports.terminal import number, say
 from tunesemble.reports.tracking.tracker import Tracker
 from tunesemble.search.budget import is_late
+from tunesemble.search.defaults import fixed_recipe
 from tunesemble.search.job_record import update_job_record
 from tunesemble.search.retention import enforce_budget
+from tunesemble.search.shortlist import shortlist
 from tunesemble.search.space import Space
-from tunesemble.stages import export_and_score, freeze_ensemble
+from tunesemble.search.tune.launch import cluster_address, run_search
+from tunesemble.stages import export_and_score
 
 
 class Plan:
@@ -46,14 +50,33 @@ class Plan:
         self.encoders = StudyEncoders(self.storage)
 
     @cached_property
+    def shortlist(self) -> list[str]:
+        return shortlist(self.study, self.dataset, self.storage, self.encoders.find, bool(cluster_address()))
+
+    @cached_property
     def space(self) -> Space:
-        return Space.of_dataset(self.study, self.dataset, self.encoders.find)
+        """With only the first of the shortlist, so that nothing waits for the larger downloads."""
+        return Space.of_dataset(self.study, self.dataset, self.encoders.find, self.shortlist[:1])
+
+    def with_larger_encoders(self, folder: StudyFolder) -> tuple[StudyFolder, Space]:
+        """Fetches the rest of the shortlist. The search can do without any of them. Needs the lease."""
+        ready = self.shortlist[:1]
+        for name in self.shortlist[1:]:
+            try:
+                pin_encoder(folder, self.encoders.find(name))
+                ready.append(name)
+            except InputError as error:
+                say(f"Going on without {name}. {error}", stderr=True)
+        if len(ready) < 2:
+            return folder, self.space
+        space = Space.of_dataset(self.study, self.dataset, self.encoders.find, ready)
+        return set_up(self.storage, self.study, self.dataset, space.dimensions, ready)[0], space
 
     @contextmanager
     def opened(self, encoders: list[Pretrained], searching: bool) -> Iterator[tuple[StudyFolder, Lease]]:
         with Lease(self.storage, timed=searching, started=self.started) as lease:
             space = self.space.dimensions if searching else None
-            folder, changes = set_up(self.storage, self.study, self.dataset, space)
+            folder, changes = set_up(self.storage, self.study, self.dataset, space, self.shortlist[:1])
             for name, data in self.dataset.tasks.items():
                 for note in row_notes(describe_rows(data)):
                     say(f"{name}: {note}", stderr=True)
@@ -68,10 +91,11 @@ def train_one(plan: Plan) -> dict[str, Any]:
     from tunesemble.core.hardware import best_device
     from tunesemble.core.training.trial import run_trial
 
-    spec, rungs = (
-        ModelSpec.of(plan.study.fixed, plan.tasks, plan.encoders.find),
-        plan.study.search.checkpoints,
-    )
+    rows = {name: len(data.train) for name, data in plan.dataset.tasks.items()}
+    searched = (plan.study.dimensions or {}).get("encoder")
+    encoders = searched.values if isinstance(searched, Choices) else plan.shortlist
+    spec = ModelSpec.of(fixed_recipe(plan.study, rows, encoders), plan.tasks, plan.encoders.find)
+    rungs = plan.study.search.checkpoints
     with (
         plan.opened([plan.encoders.find(spec.recipe.encoder)], searching=False) as (folder, _),
         StatusLine() as line,
@@ -111,14 +135,35 @@ def train_one(plan: Plan) -> dict[str, Any]:
     return {"dev": best_scores(trial), "trial": trial_number, "curve": curve}
 
 
+def _fit_first_heads(folder: StudyFolder, space: Space, budget_end: float) -> None:
+    """Here and with every core, so that there is a model to export before Ray would even have started."""
+    from tunesemble.search.proposer import Proposer
+
+    proposal = None if folder.trials() or cluster_address() else Proposer(space).next([])
+    if proposal is None or proposal.origin != "baseline":
+        return
+    import torch
+
+    from tunesemble.core.hardware import best_device
+    from tunesemble.core.training.trial import run_trial
+
+    folder.add_trial(proposal)
+    device = torch.device("cpu") if folder.study.resources.gpus_per_trial == 0 else best_device()
+    for checkpoint in run_trial(folder, proposal.number, device, budget_end):
+        scores = ", ".join(f"{task} {number(score)}" for task, score in checkpoint.scores.items())
+        say(f"A first model can be exported: heads on the frozen encoder. On dev: {scores}.", stderr=True)
+    torch.cuda.empty_cache()  # Trials share the card with this process.
+
+
 @contextmanager
 def _searched(plan: Plan) -> Iterator[StudyFolder]:
     from tunesemble.search.proposer import has_work, resumable
-    from tunesemble.search.tune.launch import run_search
 
     space = plan.space
     with plan.opened(space.encoders(), searching=True) as (folder, lease), Tracker(folder) as tracker:
         budget_end = plan.started + (plan.study.search.time or math.inf) - lease.spent_before
+        _fit_first_heads(folder, space, budget_end)
+        folder, space = plan.with_larger_encoders(folder)
         with StatusLine() as line:
             progress = SearchProgress(folder, line, space.planned_trials(), budget_end)
 

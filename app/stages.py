@@ -38,6 +38,8 @@ def export_and_score(folder: StudyFolder, selection: Selection, holdout: bool) -
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
     secure_count(folder.storage)
+    if selection.with_dev:
+        say(f"Training {len(selection.with_dev)} of the members again, now with the dev rows.", stderr=True)
     say("Exporting the ensemble and checking it against dev.", stderr=True)
     export = export_selection(folder, selection, add_mlflow_model)
     # From here on an older summary would describe another model.
@@ -45,7 +47,11 @@ def export_and_score(folder: StudyFolder, selection: Selection, holdout: bool) -
     predict_tests(folder, export)
     baselines = find_baselines(folder, selection)
     summary = summarise(
-        folder, selection, baselines, holdout_scores(folder, export, baselines, may_open=holdout)
+        folder,
+        selection,
+        baselines,
+        holdout_scores(folder, export, baselines, may_open=holdout),
+        export.manifest["with_dev"],
     )
     folder.storage.write_json(SUMMARY, summary.to_dict())
     write_report(folder)
@@ -96,3 +102,20 @@ def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[
         ).to_dict()
         folder.storage.write_json(DISTILLATION, result)
         return result
+
+
+def refit_export(location: Location) -> dict[str, Any]:
+    from tunesemble.ensembling.export.refit import REFIT, refit
+    from tunesemble.reports.mlflow_model import add_mlflow_model
+
+    folder = StudyFolder(location)
+    with Lease(folder.storage), StatusLine() as line:
+        selection = _current_selection(folder)
+        count = len(selection.members)
+        refit(
+            folder,
+            selection,
+            add_mlflow_model,
+            lambda done: line.show(f"{done} of {count} members trained", done),
+        )
+    return {"export": folder.storage.url(REFIT), "members": count}

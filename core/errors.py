@@ -12,6 +12,11 @@ class RunError(RuntimeError):
     """The input was fine but the work failed. The command line exits with 1."""
 
 
+class Diverged(RunError):
+    def __str__(self) -> str:
+        return "training diverged: the loss or the predictions are not finite; lower learning_rate"
+
+
 def nearest(name: str, valid: Iterable[str]) -> str:
     """The sentence that follows "unknown NAME": the likely spelling, or else every choice."""
     choices = list(valid)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
@@ -128,13 +128,18 @@ class Selection(Choice[TaskSelection]):
     # How many checkpoints the study had, and a digest of their weights. Format 1 has only the count.
     checkpoints: int
     checkpoints_digest: str | None = omitted_if_none()
+    # The members that the export trains again, with the dev rows.
+    with_dev: list[str] = Field(default_factory=list)
     # Each checkpoint that a contest names.
     sources: dict[str, Source] = Field(default_factory=dict)
 
     def is_intact(self, checkpoints: Mapping[str, Checkpoint]) -> bool:
         """Whether its members' names still stand for the weights that were chosen."""
         weights = {name: checkpoint.weights_sha256 for name, checkpoint in checkpoints.items()}
-        return weights.keys() >= set(self.members) and choice_digest(self.tasks, weights) == self.digest
+        return (
+            weights.keys() >= set(self.members)
+            and choice_digest(self.tasks, weights, self.with_dev) == self.digest
+        )
 
     def is_current(self, checkpoints: Mapping[str, Checkpoint]) -> bool:
         """Whether it was chosen from just these checkpoints."""
@@ -158,13 +163,15 @@ def checkpoints_digest(checkpoints: Mapping[str, Checkpoint]) -> str:
     return digest_of({name: checkpoint.weights_sha256 for name, checkpoint in checkpoints.items()})
 
 
-def choice_digest(tasks: Mapping[str, TaskChoice], weights_sha256: Mapping[str, str]) -> str:
+def choice_digest(
+    tasks: Mapping[str, TaskChoice], weights_sha256: Mapping[str, str], with_dev: Collection[str] = ()
+) -> str:
     """A rerun that ends with the same ensemble has it too. Calibration is left out: it is no choice."""
     return digest_of(
         [
             (
                 name,
-                [weights_sha256[member] for member in task.members],
+                [weights_sha256[member] + "+dev" * (member in with_dev) for member in task.members],
                 task.combiner.threshold,
                 task.combiner.to_dict()["blend"] | {"members": None},
             )

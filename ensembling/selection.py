@@ -17,6 +17,7 @@ from tunesemble.ensembling.combine.combiners import COMBINERS
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, default_members, fit_tasks
 from tunesemble.ensembling.label_units import in_label_units
+from tunesemble.ensembling.learning_dev import members_to_retrain
 from tunesemble.ensembling.records import (
     Contest,
     Selection,
@@ -72,8 +73,15 @@ def choose(folder: StudyFolder, settings: Ensembling) -> Selection:
     named = {task.contest.best_single.name for task in tasks.values()}.union(
         *(row.members for task in tasks.values() for row in (*task.contest.table, *task.contest.by_size))
     )
+    shares = [
+        (kept[m], w) for task in tasks.values() for m, w in zip(task.members, task.weights, strict=True)
+    ]
+    with_dev = members_to_retrain(folder, settings, shares)
     return Selection(
-        digest=choice_digest(tasks, {name: checkpoint.weights_sha256 for name, checkpoint in kept.items()}),
+        with_dev=with_dev,
+        digest=choice_digest(
+            tasks, {name: checkpoint.weights_sha256 for name, checkpoint in kept.items()}, with_dev
+        ),
         tasks=tasks,
         settings=settings,
         checkpoints=len(made),
@@ -86,7 +94,9 @@ def fit_problems(
     folder: StudyFolder, problems: dict[str, Problem], settings: Ensembling
 ) -> dict[str, Ensemble]:
     """Each task's ensemble, ready to export."""
-    ensembles = fit_tasks(problems, seed=folder.study.split.seed % 2**32, **settings.model_dump())
+    ensembles = fit_tasks(
+        problems, seed=folder.study.split.seed % 2**32, **settings.model_dump(exclude={"learn_dev"})
+    )
     return {
         name: in_label_units(ensembles[name], each.predictions, each.labels)
         for name, each in problems.items()

@@ -77,7 +77,7 @@ def add_mlflow_model(path: Path) -> None:
     environments = {"conda_env": "conda.yaml", "python_env": "python_env.yaml"}
     mlflow.pyfunc.add_to_model(model, loader_module=__name__, code="code", **environments)
     model.save(path / "MLmodel")
-    extras = {name for member in export.members.values() for name in member.spec.architecture.requirements}
+    extras = {name for member in export.members.values() for name in member.spec.requirements}
     _write_environment(path, sorted({*REQUIREMENTS, *extras}))
     copy_code(path / "code")
 

@@ -18,13 +18,19 @@ from tunesemble.core.training.cost import checkpoint_bytes, product_speed, resum
 
 
 def preflight(
-    study: Study, dataset: Dataset, sample_specs: Sequence[ModelSpec], trials: int | None, find: Find
+    study: Study,
+    dataset: Dataset,
+    sample_specs: Sequence[ModelSpec],
+    trials: int | None,
+    find: Find,
+    shortlist: Sequence[dict[str, Any]] = (),
 ) -> dict[str, Any]:
-    """`sample_specs` are recipes that the search may run."""
+    """`sample_specs` are recipes that the search may run, with the first encoder of any `shortlist`."""
     tasks = dataset.definitions
     # The recipe that cuts most: the shortest limit, on pairs as one sequence.
     tightest = min(sample_specs, key=lambda spec: (spec.recipe.max_length, spec.recipe.pairs != "cross"))
-    checkpoint = max(map(checkpoint_bytes, sample_specs))
+    growth = max((each["bytes"] / shortlist[0]["bytes"] for each in shortlist), default=1)
+    checkpoint = round(growth * max(map(checkpoint_bytes, sample_specs)))
     all_weights = checkpoint * study.search.checkpoints * trials if trials else study.search.disk
     idle = {
         key: needs
@@ -42,11 +48,12 @@ def preflight(
             }
             for name, data in dataset.tasks.items()
         },
+        "encoders": list(shortlist),
         "trials": trials,
         "disk_bytes": {
             "checkpoint": checkpoint,
             "weights": min(all_weights, study.search.disk),
-            "running_trial": max(map(resume_bytes, sample_specs)),
+            "running_trial": round(growth * max(map(resume_bytes, sample_specs))),
             "export": checkpoint * (study.ensemble.max_total or study.ensemble.max_members * len(tasks)),
         },
         "notes": [f"recipe.{key} has no effect: it needs {needs[0]}." for key, needs in idle.items()],

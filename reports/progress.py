@@ -45,9 +45,7 @@ class SearchProgress:
 
     @staticmethod
     def _done(trials: list[Trial]) -> float:
-        return sum(
-            1.0 if trial.outcome else trial.progress for trial in trials if trial.proposal.origin != "manual"
-        )
+        return sum(1.0 if trial.outcome else trial.progress for trial in trials if trial.is_searched)
 
     def _time_left(self, trials: list[Trial]) -> float:
         done, now = self._done(trials), time.time()

@@ -11,8 +11,10 @@ from tunesemble.core.store.records import Trial, leader
 
 
 def count_trials(trials: list[Trial]) -> dict[str, int]:
+    """Without the baselines, so that the counts add up to `search.trials`."""
     return {
-        state: sum(trial.state == state for trial in trials) for state in ("complete", "pruned", "failed")
+        state: sum(trial.state == state and not trial.is_baseline for trial in trials)
+        for state in ("complete", "pruned", "failed")
     }
 
 
@@ -67,7 +69,7 @@ def over_seeds(trials: list[Trial]) -> list[dict[str, Any]]:
     """Each recipe's mean and sample standard deviation over its complete trials."""
     repeats: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
-        if trial.state == "complete":
+        if trial.state == "complete" and not trial.is_baseline:
             repeats[repr(sorted((trial.spec.recipe.flat() | {"seed": None}).items()))].append(trial)
     rows = []
     for alike in repeats.values():

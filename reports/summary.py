@@ -1,7 +1,7 @@
 """summary.json: a finished run in figures."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field, model_serializer, model_validator
@@ -108,6 +108,8 @@ class Summary(Record):
     trials: dict[str, int]
     unfinished_trials: int
     holdout_openings: int
+    # The members trained again with dev. Dev scores are from before that, holdout scores from after.
+    with_dev: list[str] = Field(default_factory=list)
     trust: Trust | None = None  # Format 1 has none.
     tasks: dict[str, TaskSummary] = Field(min_length=1)
 
@@ -121,7 +123,11 @@ def read_summary(folder: StudyFolder) -> Summary | None:
 
 
 def summarise(
-    folder: StudyFolder, selection: Selection, baselines: Baselines, opened: Mapping[str, TaskScores]
+    folder: StudyFolder,
+    selection: Selection,
+    baselines: Baselines,
+    opened: Mapping[str, TaskScores],
+    with_dev: Sequence[str] = (),
 ) -> Summary:
     """`opened` has the holdout scores of those tasks that have any."""
     trials, openings = folder.trials(), len(read_openings(folder.storage))
@@ -137,6 +143,7 @@ def summarise(
         trials=count_trials(trials),
         unfinished_trials=sum(trial.outcome is None for trial in trials),
         holdout_openings=openings,
+        with_dev=list(with_dev),
         trust=judge(facts, openings),
         tasks=tasks,
     )

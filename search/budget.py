@@ -1,10 +1,13 @@
 """How much of a time budget must be left for choosing, exporting and scoring the ensemble."""
 
 import time
+from functools import partial
+from heapq import nlargest
 from statistics import median
 
+from tunesemble.core.config.training_length import RETRAINING_SHARE, is_small
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import Trial
+from tunesemble.core.store.records import Trial, signed_score
 
 FIXED_SECONDS = 10.0
 # A member's weights are read, checked, copied and loaded.
@@ -17,7 +20,7 @@ LARGEST_SHARE = 0.4
 def is_late(folder: StudyFolder, trials: list[Trial], budget_end: float) -> bool:
     """However small the budget, one trial starts, so that there is something to export."""
     return time.time() > budget_end - reserved_seconds(folder, trials) and any(
-        trial.checkpoints for trial in trials
+        trial.checkpoints for trial in trials if not trial.is_baseline
     )
 
 
@@ -30,14 +33,23 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
     checkpoints = [checkpoint for trial in trials for checkpoint in trial.checkpoints]
     if not checkpoints:
         return BLIND_SHARE * budget
-    seconds = FIXED_SECONDS
+    seconds, likely = FIXED_SECONDS, set()
     for name, facts in folder.manifest["data"].items():
-        candidates = [checkpoint for checkpoint in checkpoints if name in checkpoint.scores]
-        if candidates:
-            rows, members = facts["rows"], min(folder.study.ensemble.max_members, len(candidates))
+        # Members are mostly among the best, which with several encoders are mostly the slowest.
+        candidates = (checkpoint for checkpoint in checkpoints if name in checkpoint.scores)
+        best = nlargest(
+            folder.study.ensemble.max_members, candidates, partial(signed_score, task=folder.tasks[name])
+        )
+        if best:
+            rows = facts["rows"]
             work = (
-                rows["dev"] + members * (rows["dev"] + rows["holdout"] + rows["test"]) + 2 * rows["holdout"]
+                rows["dev"] + len(best) * (rows["dev"] + rows["holdout"] + rows["test"]) + 2 * rows["holdout"]
             )
-            seconds += work * median(checkpoint.row_seconds[name] for checkpoint in candidates)
-            seconds += members * median(c.weights_bytes for c in candidates) / EXPORTED_BYTES_A_SECOND
+            seconds += work * median(checkpoint.row_seconds[name] for checkpoint in best)
+            seconds += sum(checkpoint.weights_bytes for checkpoint in best) / EXPORTED_BYTES_A_SECOND
+            likely |= {checkpoint.trial for checkpoint in best}
+    if folder.study.ensemble.learn_dev:
+        train = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
+        again = sum(c.train_seconds for c in checkpoints if c.trial in likely and c.step)
+        seconds += min(again, RETRAINING_SHARE * budget) * is_small(train)
     return min(seconds, LARGEST_SHARE * budget)

@@ -13,12 +13,13 @@ def reason_to_prune(trial: Trial, trials: list[Trial]) -> str | None:
 
     Later ones are left out, so the verdict is the same whenever it is reached, also after a crash.
     """
-    if not trial.checkpoints:
+    if not trial.checkpoints or trial.is_baseline:
         return None
     latest, recipe = trial.checkpoints[-1], trial.spec.recipe
     rung, warmup = latest.rung, recipe.warmup if recipe.schedule == "linear" else 0.0
-    # The first trial is the baseline that the search is measured against, so it runs to its end.
-    if rung is None or not warmup < rung < 1 or trial.number == trials[0].number:
+    # The search is measured against its first trial, and an encoder is judged by its own first.
+    first = next(t for t in trials if not t.is_baseline and t.spec.recipe.encoder == recipe.encoder)
+    if rung is None or not warmup < rung < 1 or trial.number == first.number:
         return None
     arrived = [
         other

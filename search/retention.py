@@ -51,5 +51,5 @@ def _best_places(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, int]:
 
 def _baselines_and_latest(folder: StudyFolder, trials: list[Trial]) -> set[str]:
     baselines = [first_baseline(trials, task) for task in folder.tasks.values()]
-    latest = [trial.checkpoints[-1] for trial in trials if trial.checkpoints and not trial.outcome]
+    latest = [t.checkpoints[-1] for t in trials if t.checkpoints and (t.is_baseline or not t.outcome)]
     return {checkpoint.name for checkpoint in (*baselines, *latest) if checkpoint}

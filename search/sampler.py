@@ -57,17 +57,41 @@ class Sampler:
     def _aims(self, turn: str | None) -> list[str]:
         return self.tasks if turn is None else [turn]
 
-    def _dimensions(self, turn: str | None) -> dict[str, Dimension]:
-        """A turn trains the tasks that it aims at."""
-        if "tasks" not in self.space.dimensions:
-            return self.space.dimensions
-        return self.space.dimensions | {
-            "tasks": Choices([s for s in self.subsets if set(self._aims(turn)) <= set(s)])
-        }
+    def encoders(self, trials: list[Trial], turn: str | None, number: int) -> list[str | None]:
+        """The shortlist, best first, but for every third trial. None stands for the space's own choice."""
+        if len(self.space.shortlist) < 2:
+            return [None]
+        ranks = [_ranks(self._signed_scores(trials, name)) for name in self._aims(turn)]
 
-    def history(self, trials: list[Trial], turn: str | None) -> list[FrozenTrial]:
-        """The trials that trained the turn's tasks and lie in today's space, as Optuna is to hear them."""
-        dimensions, aims = self._dimensions(turn), self._aims(turn)
+        def standing(encoder: str) -> float:
+            own = [trial.number for trial in trials if trial.spec.recipe.encoder == encoder]
+            return sum(max((each.get(number, 0.0) for number in own), default=0.0) for each in ranks)
+
+        first, second, *rest = sorted(self.space.shortlist, key=standing, reverse=True)
+        return [second, first, *rest] if number % 3 == 0 else [first, second, *rest]
+
+    def _dimensions(self, trials: list[Trial], turn: str | None, encoder: str | None) -> dict[str, Dimension]:
+        """A turn trains the tasks that it aims at."""
+        aims = self._aims(turn)
+        complete = [
+            trial
+            for trial in trials
+            if trial.state == "complete"
+            and not trial.is_baseline
+            and encoder in (None, trial.spec.recipe.encoder)
+            if set(aims) <= set(trial.spec.recipe.tasks or ())
+        ]
+        ranks = [_ranks(self._signed_scores(complete, name)) for name in aims]
+        best = max(complete, key=lambda trial: sum(each[trial.number] for each in ranks), default=None)
+        dimensions = self.space.around(encoder, best.spec.recipe if best else None)
+        if "tasks" in dimensions:
+            dimensions["tasks"] = Choices([subset for subset in self.subsets if set(aims) <= set(subset)])
+        return dimensions
+
+    def history(self, trials: list[Trial], turn: str | None, encoder: str | None = None) -> list[FrozenTrial]:
+        """The trials that trained the turn's tasks and lie in today's space, as Optuna's trials."""
+        trials = [trial for trial in trials if not trial.is_baseline]
+        dimensions, aims = self._dimensions(trials, turn, encoder), self._aims(turn)
         distributions = {key: _distribution(dimension) for key, dimension in dimensions.items()}
         signed_scores = {name: self._signed_scores(trials, name) for name in aims}
         if turn is None:
@@ -110,14 +134,14 @@ class Sampler:
         return {trial.number: signed_score(best, task) for trial in trials if (best := trial.best(task))}
 
     def candidates(
-        self, trials: list[Trial], turn: str | None, number: int, tries: int = 200
+        self, trials: list[Trial], turn: str | None, number: int, encoder: str | None = None, tries: int = 200
     ) -> Iterator[Values]:
         """The proposal for trial `number`, then alternatives for when that is invalid or a repeat.
 
         They are random ones and, if the space has only choices, all the rest, which chance may miss.
         """
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        settings, dimensions = self.space.study.search, self._dimensions(turn)
+        settings, dimensions = self.space.study.search, self._dimensions(trials, turn, encoder)
         seed = (settings.seed * 1_000_003 + number) % 2**32
         at_random = optuna.samplers.RandomSampler(seed)
         study = optuna.create_study(direction="maximize", sampler=at_random)
@@ -130,7 +154,7 @@ class Sampler:
                     group=True,
                     constant_liar=True,
                 )
-            study.add_trials(history := self.history(trials, turn))
+            study.add_trials(history := self.history(trials, turn, encoder))
             study.enqueue_trial(self._inherited(history, random.Random(seed)))
         for _ in range(tries):
             asked = study.ask()

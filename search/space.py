@@ -2,12 +2,12 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from tunesemble.core.config.dimensions import Choices, Dimension
-from tunesemble.core.config.recipe import Recipe, flatten
+from tunesemble.core.config.recipe import AUTO, Recipe, flatten
 from tunesemble.core.config.recipe_rules import (
     dependency_order,
     refuse_unknown_tasks,
@@ -19,10 +19,18 @@ from tunesemble.core.config.task import Task
 from tunesemble.core.data.dataset import Dataset
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.pretrained import Find, Pretrained, find_pretrained
-from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.models.spec import AnySpec, ModelSpec
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.study_encoders import StudyEncoders
-from tunesemble.search.defaults import default_space, first_recipes
+from tunesemble.search.defaults import (
+    baseline_specs,
+    default_space,
+    first_recipes,
+    fixed_recipe,
+    rate_range,
+    widened,
+)
+from tunesemble.search.shortlist import uses_shortlist
 
 Values = dict[str, Any]
 MAX_GRID = 10_000
@@ -38,13 +46,24 @@ class Space:
         tasks: Mapping[str, Task],
         train_rows: Mapping[str, int],
         find: Find = find_pretrained,
+        shortlist: Sequence[str] = (),
     ) -> None:
-        self.find = find
-        self.study, self.tasks, self.train_rows, self.fixed = study, tasks, train_rows, study.fixed
+        """`shortlist` is what `encoder: auto` stands for, cheapest first."""
+        self.study, self.tasks, self.find = study, tasks, find
+        self.shortlist = list(shortlist) if uses_shortlist(study) else []
+        self.fixed = fixed_recipe(study, train_rows, self.shortlist)
         given = study.dimensions
         if given is None:
-            default = default_space(self.fixed, tasks, find(self.fixed.encoder).architecture)
-            given = {key: d for key, d in default.items() if key not in study.recipe}
+            shapes = [find(name).architecture for name in self.shortlist or [self.fixed.encoder]]
+            given = {
+                key: d
+                for key, d in default_space(self.fixed, tasks, shapes).items()
+                if key not in study.recipe
+            }
+        if len(self.shortlist) > 1:
+            given = {"encoder": Choices(self.shortlist), **given}
+        if isinstance(encoders := given.get("encoder"), Choices) and self.fixed.encoder == AUTO:
+            self.fixed = self.fixed.with_values({"encoder": encoders.values[0]})
         self.dimensions = {key: self._tidy(key, given[key]) for key in sorted(given, key=dependency_order)}
         self.given = [flatten(changes) for changes in study.search.recipes]
         self.sample_specs = [self.spec(values) for values in self.given]
@@ -56,12 +75,20 @@ class Space:
     @classmethod
     def of_folder(cls, folder: StudyFolder) -> "Space":
         rows = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
-        return cls(folder.study, folder.tasks, rows, StudyEncoders(folder.storage).find)
+        return cls(
+            folder.study,
+            folder.tasks,
+            rows,
+            StudyEncoders(folder.storage).find,
+            folder.manifest.get("encoders", ()),
+        )
 
     @classmethod
-    def of_dataset(cls, study: Study, dataset: Dataset, find: Find = find_pretrained) -> "Space":
+    def of_dataset(
+        cls, study: Study, dataset: Dataset, find: Find = find_pretrained, shortlist: Sequence[str] = ()
+    ) -> "Space":
         rows = {name: len(data.train) for name, data in dataset.tasks.items()}
-        return cls(study, dataset.definitions, rows, find)
+        return cls(study, dataset.definitions, rows, find, shortlist)
 
     def _tidy(self, key: str, dimension: Dimension) -> Dimension:
         """Puts choices in the form that a recorded recipe has, and refuses names that mean nothing."""
@@ -114,7 +141,9 @@ class Space:
         """The recipes to run before any is sampled, each with its origin. The user's own come first."""
         listed = [("given", values) for values in self.given]
         if self.study.search.sampler != "grid":
-            return listed or [("given", values) for values in self._starting_points()]
+            listed = listed or [("given", values) for values in self._starting_points(self._first_encoder())]
+            larger = (values for name in self.shortlist[1:] for values in self._starting_points(name)[:1])
+            return listed + [("given", values) for values in larger]
         return listed + [("grid", values) for values in self.grid() if self.dimensions or not listed]
 
     def planned_trials(self) -> int | None:
@@ -125,18 +154,38 @@ class Space:
         size = len(self.listed()) * settings.seeds
         return min(size, settings.trial_limit or size)
 
-    def _starting_points(self) -> Iterator[Values]:
-        encoder = (
-            self.dimensions["encoder"].nearest(self.fixed.encoder)
-            if "encoder" in self.dimensions
-            else self.fixed.encoder
+    def _first_encoder(self) -> str:
+        searched = self.dimensions.get("encoder")
+        return searched.nearest(self.fixed.encoder) if searched else self.fixed.encoder
+
+    def _starting_points(self, encoder: str) -> list[Values]:
+        recipe = self.recipe({"encoder": encoder})
+        defaults = with_defaults(recipe, self.tasks, self.find(encoder).architecture).flat()
+
+        def nearest(wanted: Values) -> Values:
+            return self.draw(lambda key, dimension: dimension.nearest(wanted.get(key)))
+
+        return list(
+            filter(self.is_sensible, (nearest(defaults | each) for each in first_recipes(self.tasks)))
         )
-        defaults = with_defaults(self.fixed, self.tasks, self.find(encoder).architecture).flat()
-        for wish in first_recipes(self.fixed, self.tasks, self.train_rows):
-            wanted = defaults | wish
-            values = self.draw(lambda key, dimension: dimension.nearest(wanted.get(key)))  # noqa: B023
-            if self.is_sensible(values):
-                yield values
+
+    def baselines(self, tasks: Sequence[str]) -> list[AnySpec]:
+        """An ablation compares the recipes that it lists, and no others."""
+        if not self.study.search.baselines or self.study.search.is_ablation:
+            return []
+        trained = {name: self.tasks[name] for name in tasks}
+        return baseline_specs(self.study, trained, self.shortlist or [self._first_encoder()], self.find)
+
+    def around(self, encoder: str | None, best: Recipe | None) -> dict[str, Dimension]:
+        """The dimensions for a proposal with that encoder of the shortlist, given the best recipe so far."""
+        dimensions = dict(self.dimensions)
+        if encoder and "encoder" in dimensions:
+            dimensions["encoder"] = Choices([encoder])
+        if self.study.space is not None:
+            return dimensions
+        if encoder and "learning_rate" in dimensions:
+            dimensions["learning_rate"] = rate_range([self.find(encoder).architecture], self.fixed.frozen)
+        return widened(dimensions, best) if best else dimensions
 
     def encoder_names(self) -> list[str]:
         searched = self.dimensions.get("encoder")

@@ -32,7 +32,7 @@ class Range(Section):
 
     @property
     def whole(self) -> bool:
-        return isinstance(self.low, int)
+        return isinstance(self.low, int) and isinstance(self.high, int)
 
 
 Dimension = Choices | Range

@@ -8,6 +8,8 @@ from pydantic import Field
 from tunesemble.core.config.schema import Section, parse
 from tunesemble.core.config.step_cost import StepCost
 
+AUTO = "auto"
+
 LossScaling = Literal["none", "stretch", "sigmoid", "shift", "labels_signed", "labels_unit"]
 
 
@@ -60,7 +62,11 @@ class Cosine(Section):
 
 
 class Recipe(Section):
-    encoder: str = Field("google-bert/bert-base-uncased", min_length=1, description="A hub name or a folder")
+    encoder: str = Field(
+        AUTO,
+        min_length=1,
+        description="A hub name or a folder; with `auto` the search chooses from a short list",
+    )
     tasks: tuple[str, ...] | None = Field(
         None, min_length=1, description="The tasks to train; by default all"
     )
@@ -71,13 +77,18 @@ class Recipe(Section):
     max_length: int = Field(256, ge=8, description="Tokens per sequence, never above the encoder's own limit")
 
     frozen: bool = Field(False, description="Leave the encoder as it is; train heads and adapters only")
+    head_init: Literal["random", "fitted"] = Field(
+        "random",
+        description="`fitted` starts each linear head from a regression on the pretrained encoder's vectors",
+        json_schema_extra={"study_default": "`fitted`"},
+    )
     pooling: Literal["auto", "first", "pooler", "mean"] = Field(
         "auto",
-        description="A text's vector; `auto` is `mean` if frozen or for a cosine, else the `first` token",
+        description="A text's vector; `auto` is `mean` if frozen, fitted or compared, else the `first` token",
     )
-    pairs: Literal["cross", "concat", "cosine"] = Field(
+    pairs: Literal["cross", "concat", "siamese", "cosine"] = Field(
         "cross",
-        description="A pair as one sequence; or encoded apart, then concatenated or compared by cosine",
+        description="As one sequence; or apart, then joined, joined and compared, or compared by cosine",
     )
     loss_scaling: LossScaling = Field("labels_unit", description="How a cosine meets a regression label")
     cosine: Cosine = Cosine()
@@ -86,7 +97,13 @@ class Recipe(Section):
     )
     adapter_size: int | None = Field(None, ge=1, le=4096, description="By default 256, or 204 for `pal`")
 
-    epochs: int = Field(3, ge=1, le=1000, description="An epoch has as many batches as the tasks' rows fill")
+    epochs: int | float = Field(
+        3,
+        ge=0,
+        le=1000,
+        description="Passes over the rows, whole or not; 0 only fits the heads",
+        json_schema_extra={"study_default": "by the rows"},
+    )
     batch_size: int = Field(32, ge=1, le=4096, description="Examples in a batch, all from one task")
     max_rows: int | None = Field(
         None, ge=1, description="Most rows that one task adds to an epoch, in whole batches"

@@ -9,6 +9,11 @@ from tunesemble.core.config.task import Task
 from tunesemble.core.errors import InputError, nearest
 
 PAL_HEADS = 12
+# What a TF-IDF model's recipe has in place of an encoder.
+TFIDF = "TF-IDF"
+# The keys that bear on it, and on heads that are only fitted.
+TFIDF_KEYS = ("encoder", "tasks", "epochs", "class_weights")
+FITTING_KEYS = (*TFIDF_KEYS, "precision", "max_length", "max_rows", "pooling", "pairs")
 COMPETITION = "two or more tasks and an encoder that is not frozen"
 
 
@@ -39,6 +44,8 @@ def resolve(recipe: Recipe, tasks: Mapping[str, Task], architecture: Architectur
 def with_defaults(recipe: Recipe, tasks: Mapping[str, Task], architecture: Architecture) -> Recipe:
     """Spells out the defaults that depend on the tasks, the encoder or other keys."""
     trained = trained_tasks(recipe, tasks)
+    if not recipe.epochs:
+        recipe = recipe.with_values({"frozen": True, "head_init": "fitted"})
     default_beta = 0.99 if recipe.bregman.form == "outputs" else 0.0
     return recipe.with_values(
         {
@@ -58,7 +65,18 @@ def tasks_compete(recipe: Recipe, trained: Sequence[Task]) -> bool:
     return len(trained) > 1 and not recipe.frozen
 
 
+def has_fitted_head(recipe: Recipe, task: Task) -> bool:
+    return recipe.head_init == "fitted" and _can_fit_head(recipe, task)
+
+
+def _can_fit_head(recipe: Recipe, task: Task) -> bool:
+    """A cosine has no weights, and an adapter starts at random, which changes the vectors."""
+    return recipe.adapter == "none" and not _cosine_tasks(recipe, [task])
+
+
 def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architecture) -> None:
+    if not recipe.epochs and not all(has_fitted_head(recipe, task) for task in trained):
+        raise InputError("recipe: epochs: 0 only fits linear heads, so it takes no adapter and no cosine.")
     for task in _cosine_tasks(recipe, trained):
         if len(task.classes) > 2:
             raise InputError(
@@ -109,6 +127,7 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
         "a regression task with pairs: cosine and cosine.loss: standard",
         lambda r, ts: r.cosine.loss == "standard" and any(not t.classes for t in _cosine_tasks(r, ts)),
     ),
+    "head_init": ("a linear head and no adapter", lambda r, ts: any(_can_fit_head(r, t) for t in ts)),
     "adapter_size": ("an adapter", lambda r, ts: r.adapter != "none"),
     "surgery": (COMPETITION, tasks_compete),
     "sampling": ("two or more tasks, without pcgrad", lambda r, ts: len(ts) > 1 and r.surgery != "pcgrad"),
@@ -133,7 +152,8 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
 
 def effective(recipe: Recipe, tasks: Mapping[str, Task]) -> dict[str, Any]:
     """The dotted keys that have an effect, with their values."""
-    return {key: value for key, value in recipe.flat().items() if unmet_need(key, recipe, tasks) is None}
+    keys = TFIDF_KEYS if recipe.encoder == TFIDF else recipe.flat() if recipe.epochs else FITTING_KEYS
+    return {k: v for k, v in recipe.flat().items() if k in keys and unmet_need(k, recipe, tasks) is None}
 
 
 def _condition_name(key: str) -> str:

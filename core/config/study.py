@@ -42,6 +42,10 @@ class Search(Section):
     )
     sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="How recipes are proposed")
     recipes: list[dict[str, Any]] = Field([], description="Recipes to try first, each as changes to `recipe`")
+    baselines: bool = Field(
+        True,
+        description="First fit linear models on TF-IDF and each frozen encoder, outside `trials`",
+    )
     seeds: int = Field(1, ge=1, le=100, description="Trials of each recipe, with consecutive seeds")
     checkpoints: int = Field(
         4, ge=1, le=100, description="Per trial, evenly spaced; pruning happens at these"
@@ -105,6 +109,10 @@ class Ensembling(Section):
         None, ge=1, description="Most checkpoints in all; one that tasks share counts once"
     )
     folds: int = Field(5, ge=2, le=20, description="Folds of dev in which the combiners compete")
+    learn_dev: bool | Literal["auto"] = Field(
+        "auto",
+        description="Train the chosen members again with dev; `auto` does so where it is cheap and helps",
+    )
     calibrate: bool = Field(True, description="Make confidence match accuracy; no predicted class changes")
 
 

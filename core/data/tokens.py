@@ -46,6 +46,11 @@ class Sequences:
     # [sequences]: whether any of the text was cut off.
     truncated: np.ndarray
 
+    def rows(self, start: int, stop: int) -> "Sequences":
+        lengths, first = self.tokens.lengths[start:stop], self.tokens.starts[start]
+        tokens = Ragged(self.tokens.ids[first : first + lengths.sum()], lengths)
+        return Sequences(tokens, self.boundaries[start:stop], self.truncated[start:stop])
+
 
 @dataclass(frozen=True)
 class Encoded:

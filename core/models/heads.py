@@ -22,6 +22,14 @@ class Head(nn.Module):
         super().__init__()
         self.task, self.recipe = task, recipe
 
+    def features(self, pooled: Tensor) -> Tensor:
+        """What a linear head reads, [rows, inputs]."""
+        if len(pooled) == 1 or self.recipe.pairs != "siamese":
+            return pooled.transpose(0, 1).flatten(1)
+        # As in InferSent. At this scale all four parts have entries of about 1.
+        first, second = F.normalize(pooled, dim=-1) * pooled.shape[-1] ** 0.5
+        return torch.cat([first, second, (first - second).abs(), first * second], dim=1)
+
     def targets(self, labels: np.ndarray) -> np.ndarray:
         """Labels as `loss` takes them.
 
@@ -40,10 +48,6 @@ class Head(nn.Module):
     def predict(self, output: Tensor) -> Tensor:
         """Probabilities [rows, classes], or scores [rows] in the labels' units."""
         raise NotImplementedError
-
-
-def _side_by_side(pooled: Tensor, dropout: Dropout) -> Tensor:
-    return dropout(pooled.transpose(0, 1).flatten(1), HEAD_SITE)
 
 
 def _cosine(pooled: Tensor) -> Tensor:
@@ -73,7 +77,7 @@ class LinearClasses(ClassHead):
         self.dense = Dense(inputs, len(task.classes) if len(task.classes) > 2 else 1)
 
     def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
-        logits = self.dense(_side_by_side(pooled, dropout))
+        logits = self.dense(dropout(self.features(pooled), HEAD_SITE))
         return logits if logits.shape[1] > 1 else _two_classes(logits)
 
 
@@ -85,7 +89,7 @@ class LinearScore(Head):
         self.dense = Dense(inputs, 1)
 
     def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
-        return self.dense(_side_by_side(pooled, dropout))[:, 0]
+        return self.dense(dropout(self.features(pooled), HEAD_SITE))[:, 0]
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
         return (labels - self.task.mean) / self.task.std
@@ -181,4 +185,5 @@ HEADS: dict[tuple[str, str], type[Head]] = {
 def build_head(task: Task, recipe: Recipe, width: int) -> Head:
     apart = task.is_pair and recipe.pairs != "cross"
     scoring = recipe.cosine.loss if apart and recipe.pairs == "cosine" else "linear"
-    return HEADS[scoring, task.kind](task, recipe, 2 * width if apart else width)
+    vectors = 1 if not apart else 4 if recipe.pairs == "siamese" else 2
+    return HEADS[scoring, task.kind](task, recipe, vectors * width)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tunesemble.core.config.architecture import BertArchitecture
 from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.recipe_rules import has_fitted_head
 from tunesemble.core.config.task import Task
 from tunesemble.core.models.adapters import ADAPTERS, Adapter
 from tunesemble.core.models.backbone import Backbone, Collated, Role
@@ -29,7 +30,7 @@ class Model(nn.Module):
         recipe, architecture = spec.recipe, spec.architecture
         self.spec = spec
         self.encoder = _backbone(spec)
-        self.poolings = [_pooling(task, recipe) for task in spec.tasks]
+        self.poolings = [pooling_of(task, recipe) for task in spec.tasks]
         adapter = ADAPTERS[recipe.adapter]
         self.adapters = nn.ModuleList(adapter(architecture, recipe.adapter_size or 0) for _ in spec.tasks)
         self.heads = nn.ModuleList(build_head(task, recipe, architecture.width) for task in spec.tasks)
@@ -75,11 +76,12 @@ def _backbone(spec: ModelSpec) -> Backbone:
     return TransformersBackbone(spec.architecture, with_pooler, spec.recipe.dropout)
 
 
-def _pooling(task: Task, recipe: Recipe) -> str:
+def pooling_of(task: Task, recipe: Recipe) -> str:
     """The first token sums a text up only once it has been trained to; the mean does so from the start."""
     if recipe.pooling != "auto":
         return recipe.pooling
-    return "mean" if recipe.frozen or (task.is_pair and recipe.pairs == "cosine") else "first"
+    is_compared = task.is_pair and recipe.pairs in ("siamese", "cosine")
+    return "mean" if recipe.frozen or is_compared or has_fitted_head(recipe, task) else "first"
 
 
 def initial_weights(spec: ModelSpec, pretrained: Pretrained) -> dict[str, Tensor]:

@@ -1,21 +1,40 @@
 """A model's description: its recipe, shape, tasks and tokenizer."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 
 from tunesemble.core.config.architecture import BertArchitecture, TransformersArchitecture
 from tunesemble.core.config.recipe import Recipe
-from tunesemble.core.config.recipe_rules import resolve
+from tunesemble.core.config.recipe_rules import TFIDF, resolve
 from tunesemble.core.config.schema import Section
 from tunesemble.core.config.task import Task
 from tunesemble.core.models.pretrained import Find, find_pretrained
 
 
-class ModelSpec(Section):
+class Spec(Section):
     """All that is needed to rebuild a model around its weights."""
 
     recipe: Recipe
-    architecture: BertArchitecture | TransformersArchitecture
     tasks: tuple[Task, ...]
+
+    def place(self, task: str) -> int:
+        return [known.name for known in self.tasks].index(task)
+
+    @property
+    def tokenizers(self) -> tuple[str, ...]:
+        """The digests of those that the model needs."""
+        return ()
+
+    @property
+    @abstractmethod
+    def requirements(self) -> Sequence[str]:
+        """The libraries that it needs to predict, besides those that every export does."""
+
+
+class ModelSpec(Spec):
+    """Of an encoder with heads."""
+
+    architecture: BertArchitecture | TransformersArchitecture
     # The digest of the tokenizer, which names its file.
     tokenizer: str
 
@@ -42,5 +61,24 @@ class ModelSpec(Section):
         """Whether the encoder need see each train row only once. SMART needs the embeddings every time."""
         return self.has_fixed_features and not self.recipe.smart.strength
 
-    def place(self, task: str) -> int:
-        return [known.name for known in self.tasks].index(task)
+    @property
+    def tokenizers(self) -> tuple[str, ...]:
+        return (self.tokenizer,)
+
+    @property
+    def requirements(self) -> Sequence[str]:
+        return self.architecture.requirements
+
+
+class TfidfSpec(Spec):
+    @property
+    def requirements(self) -> Sequence[str]:
+        return ("scikit-learn",)
+
+    @classmethod
+    def of(cls, tasks: Mapping[str, Task], class_weights: str) -> "TfidfSpec":
+        values = {"encoder": TFIDF, "tasks": list(tasks), "epochs": 0, "class_weights": class_weights}
+        return cls(recipe=Recipe().with_values(values), tasks=tuple(tasks.values()))
+
+
+type AnySpec = ModelSpec | TfidfSpec

@@ -1,17 +1,14 @@
-"""For `init`: what a task's texts and labels suggest about its recipe and metric."""
+"""What a task's texts and labels suggest about its encoder, recipe and metric."""
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 
-from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.data.dataset import TaskData
 from tunesemble.core.data.examples import TEXT_COLUMNS
 from tunesemble.core.starter.columns import count_words
 
 TOKENS_PER_WORD = 1.3
-ENOUGH_STEPS, MOST_EPOCHS = 1000, 10
 UNEVEN = 10  # the commonest class over the rarest
 ENGLISH = re.compile(r"\b(?:the|and|of|to|that|it|with|this|for|you|not|are|have|what|how|my)\b")
 # The commonest words of other languages in Latin letters, without those that are English too.
@@ -38,11 +35,9 @@ def long_tokens(data: TaskData) -> float:
     return TOKENS_PER_WORD * float(np.quantile([count_words(text) for text in _sample(data)], 0.9))
 
 
-def suited_epochs(tasks: Iterable[TaskData]) -> int:
-    """Few rows need more passes, or training ends after a few dozen steps."""
-    default = Recipe()
-    steps = sum(len(data.train) for data in tasks) / default.batch_size
-    return min(max(round(ENOUGH_STEPS / steps), default.epochs), MOST_EPOCHS)
+def mean_tokens(data: TaskData) -> float:
+    """Roughly, with the special ones."""
+    return 2 + TOKENS_PER_WORD * float(np.mean([count_words(text) for text in _sample(data)]))
 
 
 def is_uneven(data: TaskData) -> bool:

@@ -7,12 +7,9 @@ from pathlib import Path
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.study_file import FILE_KEYS
 from tunesemble.core.data.tables import is_positional
-from tunesemble.core.starter.hints import is_foreign, is_uneven, long_tokens, suited_epochs
+from tunesemble.core.starter.hints import is_uneven, long_tokens
 from tunesemble.core.starter.tasks import Proposed
 
-MULTILINGUAL_ENCODER = "google-bert/bert-base-multilingual-cased"
-SMALL_ENCODER = "google/bert_uncased_L-2_H-128_A-2"
-SMALL_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 LONGEST_INPUT = 512
 MOST_NAMES_SHOWN = 5
 
@@ -110,13 +107,6 @@ def _relative(path: Path, home: Path) -> str:
 
 def _recipe_lines(tasks: dict[str, Proposed]) -> Iterator[str]:
     default = Recipe()
-    if foreign := [name for name, proposed in tasks.items() if is_foreign(proposed.data)]:
-        yield f"# Without a GPU, {SMALL_MULTILINGUAL_ENCODER} is quicker."
-        yield f"encoder: {MULTILINGUAL_ENCODER}  # the text of {_some(foreign)} is not English"
-    else:
-        yield f"# Without a GPU, try the tiny {SMALL_ENCODER} first."
-        yield f"encoder: {default.encoder}"
-    if (epochs := suited_epochs(proposed.data for proposed in tasks.values())) > default.epochs:
-        yield f"epochs: {epochs}  # more than the usual {default.epochs}, since there are few rows"
+    yield "encoder: auto  # `check` lists those that suit your text, machine and time; or name one"
     if long := [name for name, proposed in tasks.items() if long_tokens(proposed.data) > default.max_length]:
         yield f"max_length: {LONGEST_INPUT}  # tokens, for the long texts of {_some(long)}"

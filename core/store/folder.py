@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT = 2
 MANIFEST = "study.json"
+WITH_DEV = "with-dev"
 PARALLEL_REQUESTS = 16
 
 
@@ -38,7 +39,8 @@ def trial_file(number: int, name: str = "") -> str:
 
 
 def checkpoint_file(checkpoint: Checkpoint, suffix: str) -> str:
-    return trial_file(checkpoint.trial, f"step-{checkpoint.step}.{suffix}")
+    variant = f"{WITH_DEV}." if checkpoint.with_dev else ""
+    return trial_file(checkpoint.trial, f"step-{checkpoint.step}.{variant}{suffix}")
 
 
 def _recorded_steps(names: list[str]) -> list[int]:
@@ -171,5 +173,6 @@ class StudyFolder:
     def drop_weights(self, checkpoint: Checkpoint) -> None:
         """The record and the predictions stay."""
         self.storage.remove(checkpoint_file(checkpoint, "safetensors"))
+        self.storage.remove(checkpoint_file(checkpoint.model_copy(update={"with_dev": True}), "safetensors"))
         with self._reading:
             self._trials[checkpoint.trial].kept.discard(checkpoint.step)

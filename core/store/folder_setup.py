@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunesemble.core.config.dimensions import Choices, Dimension
@@ -55,7 +55,7 @@ def _refuse_inputs_in_the_way(storage: Storage, study: Study) -> None:
                 if (
                     file in taken
                     or is_study_record(file)
-                    or file.startswith(("report/", "export/", "distilled/"))
+                    or file.startswith(("report/", "export/", "distilled/", "refit/"))
                 ):
                     raise InputError(
                         f"tasks.{name}.{key} is {place}, where the study writes its own files. "
@@ -79,7 +79,11 @@ def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | N
 
 
 def set_up(
-    storage: Storage, study: Study, dataset: Dataset, space: Mapping[str, Dimension] | None
+    storage: Storage,
+    study: Study,
+    dataset: Dataset,
+    space: Mapping[str, Dimension] | None,
+    encoders: Sequence[str] = (),
 ) -> tuple[StudyFolder, list[str]]:
     """The folder, now holding this study, and what differs from the last run. Needs the lease."""
     refuse_unusable(storage, study, dataset)
@@ -114,6 +118,8 @@ def set_up(
     settings = _without_secrets(study)
     changes = [] if is_new else _differences(manifest["study"], settings)
     facts = {name: describe_rows(data) for name, data in dataset.tasks.items()}
+    if encoders:  # What `auto` stands for.
+        manifest["encoders"] = list(encoders)
     if space is not None:  # As searched, which for the default space the study does not say.
         manifest["space"] = {
             key: d.values if isinstance(d, Choices) else d.model_dump() for key, d in space.items()

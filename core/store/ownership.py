@@ -16,13 +16,13 @@ from tunesemble.core.store.storage import Damaged, Storage, StorageError, canoni
 
 EXPORT_MANIFEST = "export.json"
 WRITTEN = "written"
-RESULT_FOLDERS = ("export", "distilled", "predictions", "report")
+RESULT_FOLDERS = ("export", "distilled", "refit", "predictions", "report")
 RESULT_FILES = ("ensemble.json", "summary.json", "distilled.json", "report.html")
 # The study's own records, which only we have reason to give these names.
 _RECORD = re.compile(
     r"(study|retention|opened)\.json|mlflow\.db|(data|sealed)/\d+-\w+\.parquet|(leases|openings)/\d+\.json"
-    rf"|(tokens|encoders)/[0-9a-f]{{16}}/[^/]+|{WRITTEN}/\w+\.json"
-    r"|trials/\d+/(\w+\.json|step-\d+\.(json|safetensors|resume|dev-\d+\.parquet))"
+    rf"|(tokens|encoders|cache)/[0-9a-f]{{16}}/[^/]+|{WRITTEN}/\w+\.json"
+    r"|trials/\d+/(\w+\.json|step-\d+\.(with-dev\.)?(json|safetensors|resume|dev-\d+\.parquet))"
 )
 # In place of a checksum. Nobody edits weights by hand, and reading them back from a bucket is slow.
 _ANY = "any"

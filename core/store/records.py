@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import Field
@@ -9,20 +10,23 @@ from pydantic import Field
 from tunesemble.core.config.schema import Section
 from tunesemble.core.config.task import Task
 from tunesemble.core.metrics import METRICS
-from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.models.spec import AnySpec
 
 
 class Proposal(Section):
     """Written before a trial starts."""
 
     number: int
-    # "manual" is a trial of the `train` command; the others come from a search and count against its budget.
-    origin: Literal["manual", "given", "sampled", "grid", "repeat"]
+    # "manual" is a trial of the `train` command, and "baseline" a linear model that a search fits first.
+    # The others count against the search's number of trials.
+    origin: Literal["manual", "baseline", "given", "sampled", "grid", "repeat"]
     # The task that the sampler aimed at; None for the mean of all.
     turn: str | None = None
     # The dotted recipe keys that the search chose, as opposed to the fixed ones.
     chosen: dict[str, Any] = Field(default_factory=dict)
-    spec: ModelSpec
+    spec: AnySpec
+    # What was proposed, if `epochs` was then cut to fit the time left.
+    uncut_epochs: int | float | None = None
     rungs: int
     created: float = Field(default_factory=time.time)
 
@@ -44,6 +48,10 @@ class Checkpoint(Section):
     weights_sha256: str
     weights_bytes: int
     created: float
+    # The kind of device that trained it.
+    device: str = "cpu"
+    # Whether it was trained again with dev. Then its scores are in sample, and it is no candidate.
+    with_dev: bool = False
 
     @property
     def name(self) -> str:
@@ -74,12 +82,25 @@ class Trial:
         return self.proposal.number
 
     @property
-    def spec(self) -> ModelSpec:
+    def spec(self) -> AnySpec:
         return self.proposal.spec
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.proposal.origin == "baseline"
+
+    @property
+    def is_searched(self) -> bool:
+        return self.proposal.origin not in ("manual", "baseline")
 
     @property
     def state(self) -> str:
         return self.outcome.state if self.outcome else "unfinished"
+
+    def dev_history(self, progress: float) -> list[float]:
+        """The mean dev score at each rung up to that share of its steps, signed so that higher is better."""
+        passed = (c for c in self.checkpoints if c.rung and c.progress <= progress)
+        return [fmean(signed_score(checkpoint, task) for task in self.spec.tasks) for checkpoint in passed]
 
     def best(self, task: Task, until: float = 1.0) -> Checkpoint | None:
         """The trial's best checkpoint for a task, up to the given share of its steps."""
@@ -111,7 +132,7 @@ def leader(trials: list[Trial], task: Task) -> Checkpoint | None:
 
 def first_baseline(trials: list[Trial], task: Task) -> Checkpoint | None:
     """What the task would have got without a search: the best of the first trial that trained it."""
-    return next(filter(None, (trial.best(task) for trial in trials)), None)
+    return next(filter(None, (trial.best(task) for trial in trials if not trial.is_baseline)), None)
 
 
 def kept_checkpoints(trials: list[Trial]) -> list[Checkpoint]:

@@ -1,11 +1,14 @@
 """A model as files: weights and a tokenizer, in a study folder or in an export."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import torch
+from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
 
 from tunesemble.core.data.tokens import Ragged, Tokenizer, load_tokenizer
@@ -13,7 +16,8 @@ from tunesemble.core.errors import RunError
 from tunesemble.core.hardware import best_device
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.models.model import Model
-from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.models.spec import AnySpec, ModelSpec, TfidfSpec
+from tunesemble.core.models.tfidf import Tfidf
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.records import Checkpoint
 from tunesemble.core.store.storage import Storage
@@ -21,19 +25,26 @@ from tunesemble.core.store.token_store import read_tokenizer, restore_tokenizer
 
 
 @dataclass
-class StoredModel:
+class StoredModel[S: AnySpec](ABC):
     """The weights are read at the first prediction, and then kept."""
 
-    spec: ModelSpec
+    spec: S
     storage: Storage
     file: str
     sha256: str
 
-    @classmethod
-    def of_checkpoint(cls, folder: StudyFolder, checkpoint: Checkpoint) -> "StoredModel":
+    @staticmethod
+    def of(spec: AnySpec, storage: Storage, file: str, sha256: str) -> "StoredModel":
+        if isinstance(spec, TfidfSpec):
+            return StoredTfidf(spec, storage, file, sha256)
+        return StoredEncoder(spec, storage, file, sha256)
+
+    @staticmethod
+    def of_checkpoint(folder: StudyFolder, checkpoint: Checkpoint) -> "StoredModel":
         spec = folder.trial(checkpoint.trial).spec
-        restore_tokenizer(folder, spec)
-        return cls(
+        if isinstance(spec, ModelSpec):
+            restore_tokenizer(folder, spec)
+        return StoredModel.of(
             spec, folder.storage, checkpoint_file(checkpoint, "safetensors"), checkpoint.weights_sha256
         )
 
@@ -48,8 +59,37 @@ class StoredModel:
             )
         return data
 
-    def read_tokenizer(self) -> bytes:
-        return read_tokenizer(self.storage, self.spec.tokenizer)
+    @abstractmethod
+    def load(self, device: torch.device) -> None:
+        """Reads the files now, for that device. Otherwise the first prediction does, for the best one."""
+
+    @abstractmethod
+    def predict(
+        self, task: str, examples: pd.DataFrame, tokens: dict[str, list[Ragged]] | None = None
+    ) -> np.ndarray:
+        """`tokens` lets models that share a tokenizer share its work on these examples."""
+
+
+class StoredTfidf(StoredModel[TfidfSpec]):
+    @cached_property
+    def models(self) -> list[Tfidf]:
+        arrays = load_arrays(self.read_weights())
+        return [Tfidf.from_arrays(arrays, str(place)) for place in range(len(self.spec.tasks))]
+
+    def load(self, device: torch.device) -> None:
+        _ = self.models
+
+    def predict(
+        self, task: str, examples: pd.DataFrame, tokens: dict[str, list[Ragged]] | None = None
+    ) -> np.ndarray:
+        place = self.spec.place(task)
+        return self.models[place].predict(examples, self.spec.tasks[place])
+
+
+class StoredEncoder(StoredModel[ModelSpec]):
+    def load(self, device: torch.device) -> None:
+        self.model = load_model(self.spec, load(self.read_weights()), device)
+        _ = self.tokenizer
 
     @cached_property
     def model(self) -> Model:
@@ -57,12 +97,11 @@ class StoredModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.read_tokenizer().decode())
+        return load_tokenizer(read_tokenizer(self.storage, self.spec.tokenizer).decode())
 
     def predict(
         self, task: str, examples: pd.DataFrame, tokens: dict[str, list[Ragged]] | None = None
     ) -> np.ndarray:
-        """`tokens` lets models that share a tokenizer share its work on these examples."""
         tokens = {} if tokens is None else tokens
         recipe, place = self.spec.recipe, self.spec.place(task)
         key = f"{self.spec.tokenizer}-{recipe.max_length}"

@@ -8,6 +8,7 @@ from tunesemble.core.config.architecture import BertArchitecture, TransformersAr
 from tunesemble.core.config.schema import Section
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.pretrained import Pretrained, Source, file_digests, locate, read_pretrained
+from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import MANIFEST, StudyFolder
 from tunesemble.core.store.storage import Damaged, Storage
 from tunesemble.core.store.token_store import read_tokenizer, store_tokens, tokenizer_file
@@ -47,7 +48,8 @@ class StudyEncoders:
             _refuse_changed(self.storage, pin, source)
         # A study from before there were pins has only its trials to say how it read the encoder.
         trials = StudyFolder(self.storage.url()).trials() if not pin and self.storage.exists(MANIFEST) else []
-        known = pin or next((trial.spec for trial in trials if trial.spec.recipe.encoder == name), None)
+        specs = (trial.spec for trial in trials if isinstance(trial.spec, ModelSpec))
+        known = pin or next((spec for spec in specs if spec.recipe.encoder == name), None)
         if known and self.storage.exists(tokenizer_file(known.tokenizer)):
             return Pretrained(
                 source, known.architecture, read_tokenizer(self.storage, known.tokenizer).decode()

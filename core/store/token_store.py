@@ -1,21 +1,20 @@
 """Train and dev as token ids in the study folder: made once for each tokenizer, read by every trial."""
 
 import hashlib
-import json
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
+import pandas as pd
 
 from tunesemble.core.data.tokens import Encoded, Ragged, Tokenizer, load_tokenizer
 from tunesemble.core.models.pretrained import Pretrained, find_pretrained
 from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.cache import REMAKE, read_arrays, write_arrays
 from tunesemble.core.store.folder import MANIFEST, StudyFolder
 from tunesemble.core.store.storage import Damaged, Storage
 
 SPLITS: tuple[Literal["train", "dev"], ...] = ("train", "dev")
-_DELETE = "Delete it and run the command again, which remakes it."
 
 
 def tokenizer_file(digest: str) -> str:
@@ -36,7 +35,7 @@ def read_tokenizer(storage: Storage, digest: str) -> bytes:
         fault = "is damaged: it does not match its checksum"
     except FileNotFoundError:
         fault = "is missing"
-    advice = _DELETE if storage.exists(MANIFEST) else "Restore it, or export again."
+    advice = REMAKE if storage.exists(MANIFEST) else "Restore it, or export again."
     raise Damaged(f"{storage.url(file)} {fault}. {advice}")
 
 
@@ -76,42 +75,15 @@ def _arrays(
 ) -> dict[str, np.ndarray]:
     """Encoders that share a tokenizer share the file, so one that reads longer texts makes it again."""
     file = _tokens_file(folder, digest, task, split)
-    stored = _read_checked(folder.storage, file)
+    stored = read_arrays(folder.storage, file)
     if stored is not None and stored.get("max_length", 0) >= max_length:
         return stored
     examples = folder.examples(task, split)
     arrays = {"labels": examples["label"].to_numpy(), "max_length": np.array([max_length])}
     for side, text in enumerate(tokenizer.tokenise(examples, max_length)):
         arrays |= {f"ids.{side}": text.ids, f"lengths.{side}": text.lengths}
-    folder.storage.write(file, save(arrays, {"sha256": _checksum(arrays)}))
+    write_arrays(folder.storage, file, arrays)
     return arrays
-
-
-def _read_checked(storage: Storage, file: str) -> dict[str, np.ndarray] | None:
-    """None if the file must be made: it is missing, or has no checksum, as in format 1."""
-    try:
-        data = storage.read(file)
-        arrays = load(data)
-        # safetensors reads metadata only from a path. Its header is a length, then that much JSON.
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        checksum = header.get("__metadata__", {}).get("sha256")
-        if checksum is None:
-            return None
-        if checksum == _checksum(arrays):
-            return arrays
-    except FileNotFoundError:
-        return None
-    except (SafetensorError, ValueError, KeyError):
-        pass
-    raise Damaged(f"{storage.url(file)} is damaged. {_DELETE}")
-
-
-def _checksum(arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
 
 
 def read_encoded(folder: StudyFolder, spec: ModelSpec, split: Literal["train", "dev"]) -> list[Encoded]:
@@ -126,3 +98,16 @@ def read_encoded(folder: StudyFolder, spec: ModelSpec, split: Literal["train", "
             Encoded(tokenizer.sequences(texts, spec.recipe.pairs, spec.recipe.max_length), arrays["labels"])
         )
     return encoded
+
+
+def encode(folder: StudyFolder, spec: ModelSpec, examples: Mapping[str, pd.DataFrame]) -> list[Encoded]:
+    """Like `read_encoded`, for any examples of each task."""
+    restore_tokenizer(folder, spec)
+    tokenizer, recipe = load_tokenizer(read_tokenizer(folder.storage, spec.tokenizer).decode()), spec.recipe
+    return [
+        Encoded(
+            tokenizer.sequences(tokenizer.tokenise(rows, recipe.max_length), recipe.pairs, recipe.max_length),
+            rows["label"].to_numpy(),
+        )
+        for rows in (examples[task.name] for task in spec.tasks)
+    ]

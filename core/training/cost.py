@@ -21,6 +21,11 @@ def step_cost(spec: ModelSpec) -> StepCost:
     return sum(spec.recipe.regulariser_costs(), PLAIN_STEP + surgery)
 
 
+def forward_passes(spec: ModelSpec) -> float:
+    """A whole trial's work for each train row."""
+    return 1 if spec.trains_on_pooled else step_cost(spec).passes * spec.recipe.epochs
+
+
 def checkpoint_bytes(spec: ModelSpec) -> int:
     return 2 * spec.architecture.parameters
 
@@ -67,7 +72,7 @@ def training_seconds(
 ) -> float:
     """For one trial with the machine to itself."""
     recipe, shape = spec.recipe, spec.architecture
-    passes = 1 if spec.trains_on_pooled else step_cost(spec).passes * recipe.epochs
+    passes = forward_passes(spec)
     per_token = 2 * shape.products_per_token
     overhead, seconds = 1 + (BALANCED_WIDTH / shape.width) ** 2, 0.0
     for task in spec.tasks:

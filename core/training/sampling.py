@@ -1,5 +1,6 @@
 """The order of a trial's batches: which task each comes from, and which rows it holds."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -49,8 +50,11 @@ def plan_steps(recipe: Recipe, sizes: list[int], joint: bool) -> list[list[tuple
     many batches it gets. Batches are full, which keeps their shapes alike.
     """
     batches = np.array([-(-min(size, recipe.max_rows or size) // recipe.batch_size) for size in sizes])
+    # 1.5 epochs are two short ones, so that every task keeps its share under every scheme.
+    epochs = math.ceil(recipe.epochs)
+    batches = np.ceil(batches * recipe.epochs / epochs).astype(int)
     scheme = round_robin if joint else SCHEMES[recipe.sampling]
-    order = scheme(batches, recipe.epochs, np.random.default_rng([recipe.seed, 0]))
+    order = scheme(batches, epochs, np.random.default_rng([recipe.seed, 0]))
     dealers = []
     for task, size in enumerate(sizes):
         random = np.random.default_rng([recipe.seed, 1 + task])

@@ -7,30 +7,30 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from statistics import fmean
 
 import numpy as np
 import torch
 from safetensors.torch import save
 
-from tunesemble.core.errors import InputError, RunError
+from tunesemble.core.errors import Diverged, InputError, RunError
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
-from tunesemble.core.models.model import initial_weights
+from tunesemble.core.models.spec import ModelSpec, TfidfSpec
 from tunesemble.core.store.failures import keep_traceback
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file, trial_file
 from tunesemble.core.store.predictions import write_predictions
-from tunesemble.core.store.records import Checkpoint, Outcome, signed_score
+from tunesemble.core.store.records import Checkpoint, Outcome, Trial
 from tunesemble.core.store.storage import StorageError
-from tunesemble.core.store.study_encoders import EncoderChanged, StudyEncoders
+from tunesemble.core.store.study_encoders import EncoderChanged
 from tunesemble.core.store.token_store import read_encoded
+from tunesemble.core.training.fitted_heads import StartingPoint
 from tunesemble.core.training.resume import load_state, save_state
 from tunesemble.core.training.trainer import Trainer
+from tunesemble.core.training.without_steps import fit_checkpoint
 
 PROGRESS_SECONDS = 3
 # The wait before each further attempt at the same checkpoint.
 RETRY_SECONDS = (2, 15)
-DIVERGED = "training diverged: the loss or the predictions are not finite; lower learning_rate"
 
 
 def run_trial(
@@ -76,7 +76,13 @@ def run_trial(
 def _attempt(
     folder: StudyFolder, number: int, device: torch.device, deadline: float, report: Callable[[float], None]
 ) -> Iterator[Checkpoint]:
-    run = _Run(folder, number, device)
+    trial = folder.trial(number)
+    if isinstance(trial.spec, TfidfSpec) or not trial.spec.recipe.epochs:
+        made = [] if trial.checkpoints else [fit_checkpoint(folder, trial, device, deadline)]
+        folder.end_trial(number, Outcome(state="complete"))
+        yield from made
+        return
+    run = _Run(folder, trial, trial.spec, device, deadline)
     while not run.finished:
         checkpoint = run.train_to_checkpoint(deadline, report)
         if checkpoint is None:
@@ -104,25 +110,25 @@ def _cause(error: Exception) -> str:
 
 
 class _Run:
-    def __init__(self, folder: StudyFolder, number: int, device: torch.device) -> None:
+    def __init__(
+        self, folder: StudyFolder, trial: Trial, spec: ModelSpec, device: torch.device, deadline: float
+    ) -> None:
         self.started = time.perf_counter()  # Setting up is part of what a trial costs.
-        trial = folder.trial(number)
-        self.folder, self.number, self.device, self.spec = folder, number, device, trial.spec
+        self.folder, self.number, self.device, self.spec = folder, trial.number, device, spec
+        self.proposal = trial.proposal
         self.stored = {checkpoint.step: checkpoint for checkpoint in trial.checkpoints}
         self.dev_keys = {task.name: folder.examples(task.name, "dev")["key"] for task in self.spec.tasks}
         self.dev_encoded = read_encoded(folder, self.spec, "dev")
         self.dev_pooled: dict[int, torch.Tensor] = {}
         self.row_seconds: dict[str, float] = {}
+        train = read_encoded(folder, spec, "train")
         self.trainer = Trainer(
-            self.spec,
-            initial_weights(self.spec, StudyEncoders(folder.storage).find(self.spec.recipe.encoder)),
-            read_encoded(folder, self.spec, "train"),
-            device,
+            spec, StartingPoint(folder, spec, device).weights(train, deadline=deadline), train, device
         )
         self.steps = len(self.trainer.plan)
         rungs = trial.proposal.rungs
         self.rungs = {math.ceil(self.steps * index / rungs): index / rungs for index in range(1, rungs + 1)}
-        folder.tidy_trial(number)
+        folder.tidy_trial(trial.number)
         if trial.checkpoints:
             self._resume(trial.checkpoints[-1])
 
@@ -136,8 +142,7 @@ class _Run:
             load_state(self.trainer, self.folder.storage.read(checkpoint_file(last, "resume")))
 
     def _dev_history(self) -> list[float]:
-        passed = (c for c in self.stored.values() if c.rung and c.step <= self.trainer.steps_done)
-        return [fmean(signed_score(checkpoint, task) for task in self.spec.tasks) for checkpoint in passed]
+        return Trial(self.proposal, [*self.stored.values()]).dev_history(self.trainer.steps_done / self.steps)
 
     def train_to_checkpoint(self, deadline: float, report: Callable[[float], None]) -> Checkpoint | None:
         """None if the deadline comes while it is going over steps that it had made before."""
@@ -154,7 +159,7 @@ class _Run:
                 return None
             if now > reported + PROGRESS_SECONDS:
                 if not trainer.losses.isfinite().all():  # The next rung may be an hour away.
-                    raise RunError(DIVERGED)
+                    raise Diverged
                 self.folder.storage.write_json(trial_file(self.number, "progress.json"), step / self.steps)
                 report(step / self.steps)
                 reported = now
@@ -165,7 +170,7 @@ class _Run:
         weights = self.trainer.learner.stored_weights()
         predictions = self._predict_dev(weights)
         if not all(np.isfinite(v).all() for v in (*predictions.values(), np.array([*losses.values()]))):
-            raise RunError(DIVERGED)
+            raise Diverged
         data = save(weights)
         checkpoint = Checkpoint(
             trial=self.number,
@@ -182,6 +187,7 @@ class _Run:
             weights_sha256=hashlib.sha256(data).hexdigest(),
             weights_bytes=len(data),
             created=time.time(),
+            device=self.device.type,
         )
         storage = self.folder.storage
         storage.write(checkpoint_file(checkpoint, "safetensors"), data)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tunesemble.core.models.spec import ModelSpec, Spec, TfidfSpec
 from tunesemble.core.scores import Estimate
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import Checkpoint, first_baseline, kept_checkpoints
+from tunesemble.core.store.records import Checkpoint, first_baseline, kept_checkpoints, leader
 from tunesemble.ensembling.combine.thresholds import recentre
 from tunesemble.ensembling.records import Selection, digest_of
 
@@ -52,19 +53,41 @@ def first_trial(folder: StudyFolder, selection: Selection, task: str) -> Baselin
     return Baseline(digest_of([first.weights_sha256, None]), load, dev, checkpoint=first.name)
 
 
+def linear_baseline(
+    folder: StudyFolder, selection: Selection, task: str, *, kind: type[Spec]
+) -> Baseline | None:
+    """The best of that kind. If members learn from dev, so does it, or the comparison would be unfair."""
+    trials = [trial for trial in folder.trials() if trial.is_baseline and isinstance(trial.spec, kind)]
+    if (best := leader(trials, folder.tasks[task])) is None:
+        return None
+    dev = None if selection.tasks[task].contest.not_measured else best.scores[task]
+    learns_dev = bool(set(selection.with_dev) & set(selection.tasks[task].members))
+    load = _loader(folder, best, task, None, learns_dev)
+    return Baseline(digest_of([best.weights_sha256, learns_dev]), load, dev, checkpoint=best.name)
+
+
 def _loader(
-    folder: StudyFolder, checkpoint: Checkpoint | None, task: str, threshold: float | None
+    folder: StudyFolder,
+    checkpoint: Checkpoint | None,
+    task: str,
+    threshold: float | None,
+    learns_dev: bool = False,
 ) -> "Callable[[], Committee] | None":
     if checkpoint is None or checkpoint not in kept_checkpoints(folder.trials()):
         return None
-    return partial(_alone, folder, checkpoint, task, threshold)
+    return partial(_alone, folder, checkpoint, task, threshold, learns_dev)
 
 
-def _alone(folder: StudyFolder, checkpoint: Checkpoint, task: str, threshold: float | None) -> "Committee":
+def _alone(
+    folder: StudyFolder, checkpoint: Checkpoint, task: str, threshold: float | None, learns_dev: bool
+) -> "Committee":
     # These import torch.
     from tunesemble.core.store.stored_model import StoredModel
+    from tunesemble.core.training.retraining import with_dev
     from tunesemble.ensembling.export.committee import Committee
 
+    if learns_dev:
+        checkpoint = with_dev(folder, [checkpoint]).get(checkpoint.name, checkpoint)
     model = StoredModel.of_checkpoint(folder, checkpoint)
     return Committee(task, [model], lambda made: recentre(made[0], threshold))
 
@@ -73,6 +96,10 @@ def _alone(folder: StudyFolder, checkpoint: Checkpoint, task: str, threshold: fl
 BASELINES: dict[str, BaselineKind] = {
     "best_single": BaselineKind("best single", best_single),
     "first_trial": BaselineKind("first trial", first_trial, dev_in_sample=True),
+    "frozen_encoder": BaselineKind(
+        "linear model on a frozen encoder", partial(linear_baseline, kind=ModelSpec)
+    ),
+    "tfidf": BaselineKind("linear model on TF-IDF", partial(linear_baseline, kind=TfidfSpec)),
 }
 
 # task -> baseline's name -> baseline

@@ -23,7 +23,7 @@ from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.openings import read_openings
 from tunesemble.core.store.storage import Storage
 from tunesemble.core.store.study_encoders import StudyEncoders, pin_encoder
-from tunesemble.core.store.token_store import read_encoded, tokenizer_file
+from tunesemble.core.store.token_store import read_encoded
 from tunesemble.core.training.trainer import Trainer
 from tunesemble.ensembling.export.baselines import Baseline, Baselines
 from tunesemble.ensembling.export.distillation import DISTILLED, Distillation, TaskDistillation, TeacherScores
@@ -45,8 +45,11 @@ def student_spec(folder: StudyFolder, teacher: Export, changes: Changes) -> Mode
                 f"--set {key}: only the student's recipe can be changed here, as in recipe.epochs=5."
             )
         values |= flatten({key.removeprefix("recipe."): value})
+    recipe = folder.study.fixed.with_values(values)
+    if not recipe.epochs:
+        raise InputError("A student needs training steps. Add --set recipe.epochs=3.")
     return ModelSpec.of(
-        folder.study.fixed.with_values(values),
+        recipe,
         {name: folder.tasks[name] for name in teacher.tasks},
         StudyEncoders(folder.storage).find,
     )
@@ -54,7 +57,10 @@ def student_spec(folder: StudyFolder, teacher: Export, changes: Changes) -> Mode
 
 def _first_encoder(folder: StudyFolder, teacher: Export) -> str:
     """An export keeps only the last part of an encoder's path, and the member's trial may be gone."""
-    member, trials = next(iter(teacher.members.values())), folder.trials()
+    trials = [trial for trial in folder.trials() if isinstance(trial.spec, ModelSpec)]
+    member = next((each for each in teacher.members.values() if isinstance(each.spec, ModelSpec)), None)
+    if member is None:
+        raise InputError("The export has only TF-IDF models, which are smaller and faster than a student.")
     own = [t for t in trials if any(c.weights_sha256 == member.sha256 for c in t.checkpoints)]
     known = [*(trial.spec.recipe.encoder for trial in (*own, *trials)), folder.study.fixed.encoder]
     name = member.spec.recipe.encoder
@@ -91,8 +97,7 @@ def distill(
     weights = train_student(folder, teacher, spec, report)
     dev = {task.name: folder.examples(task.name, "dev") for task in spec.tasks}
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizer = folder.storage.read(tokenizer_file(spec.tokenizer))
-        model = store_model(Storage(scratch), STUDENT, spec, weights, tokenizer)
+        model = store_model(Storage(scratch), STUDENT, spec, weights, folder.storage)
         predictions = {name: model.predict(name, examples) for name, examples in dev.items()}
         if not all(np.isfinite(values).all() for values in predictions.values()):
             raise RunError("The student's training diverged. Lower recipe.learning_rate.")

@@ -21,9 +21,17 @@ def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
     return folder.read_split(task, split) if has_rows else None
 
 
+def labelled_besides_train(folder: StudyFolder, task: str) -> pd.DataFrame:
+    """Dev and the holdout, for a refit to learn from. A class that train lacks has no output to learn."""
+    rows = pd.concat([folder.examples(task, "dev"), _sealed(folder, task, "holdout")], ignore_index=True)
+    classes = folder.tasks[task].classes
+    return rows[rows["label"] < len(classes)] if classes else rows
+
+
 def predictor_digest(export: Export, task: str) -> str:
     """Of all that decides an export's predictions for one task."""
-    return digest_of([export.manifest["digest"], task])
+    retrained = [export.members[name].sha256 for name in export.manifest.get("with_dev", ())]
+    return digest_of([export.manifest["digest"], task, *retrained])
 
 
 def holdout_scores(

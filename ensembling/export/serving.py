@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pydantic import TypeAdapter
 
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.examples import read_labelled, stream_unlabelled
 from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
-from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.store.ownership import EXPORT_MANIFEST
 from tunesemble.core.store.pinned import PinnedStorage
 from tunesemble.core.store.storage import Storage, canonical
@@ -55,13 +56,15 @@ class Export:
         self.tasks = {name: Task.model_validate(entry["task"]) for name, entry in entries.items()}
         self.ensembles = {name: Ensemble.from_dict(entry["combiner"]) for name, entry in entries.items()}
         members = self.manifest["members"]
-        specs = {name: ModelSpec.model_validate(entry["spec"]) for name, entry in members.items()}
+        specs: dict[str, AnySpec] = {
+            name: TypeAdapter(AnySpec).validate_python(entry["spec"]) for name, entry in members.items()
+        }
         if storage.is_local or download:
-            tokenizers = {tokenizer_file(spec.tokenizer) for spec in specs.values()}
+            tokenizers = {tokenizer_file(digest) for spec in specs.values() for digest in spec.tokenizers}
             storage = PinnedStorage(storage.url(), [*map(member_file, members), *tokenizers])
         self.storage = storage
         self.members = {
-            name: StoredModel(spec, storage, member_file(name), members[name]["sha256"])
+            name: StoredModel.of(spec, storage, member_file(name), members[name]["sha256"])
             for name, spec in specs.items()
         }
 

@@ -1,20 +1,21 @@
 """Writes an ensemble as a folder that stands alone, and makes it prove itself before it is put in place."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tunesemble.core.errors import RunError
-from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.store.folder import FORMAT, StudyFolder
 from tunesemble.core.store.ownership import rewriting
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.storage import Damaged, Storage, StorageError
 from tunesemble.core.store.stored_model import StoredModel
-from tunesemble.core.store.token_store import tokenizer_file
+from tunesemble.core.store.token_store import read_tokenizer, tokenizer_file
+from tunesemble.core.training.retraining import with_dev
 from tunesemble.ensembling.export.committee import member_predictions
 from tunesemble.ensembling.export.manifest import write_manifest
 from tunesemble.ensembling.export.serving import Export, member_file
@@ -32,6 +33,8 @@ Recorded = Callable[[str, str], np.ndarray]
 
 def export_selection(folder: StudyFolder, selection: Selection, finish: Finisher) -> Export:
     checkpoints = folder.checkpoints()
+    retrained = with_dev(folder, [checkpoints[name] for name in selection.with_dev])
+    checkpoints |= retrained
     members = {name: StoredModel.of_checkpoint(folder, checkpoints[name]) for name in selection.members}
     keys = {task: folder.examples(task, "dev")["key"] for task in selection.tasks}
     try:
@@ -42,6 +45,7 @@ def export_selection(folder: StudyFolder, selection: Selection, finish: Finisher
             members,
             lambda name, task: read_predictions(folder, checkpoints[name], task, keys[task]),
             finish,
+            sorted(retrained),
         )
     except (StorageError, Damaged):  # These say what to do.
         raise
@@ -58,12 +62,14 @@ def write_export(
     members: Mapping[str, StoredModel],
     recorded: Recorded,
     finish: Finisher,
+    learnt_dev: Sequence[str] = (),
 ) -> Export:
     """An export that was there before stays until the new one has passed."""
     manifest = {
         "format": FORMAT,
         "study": folder.study.name,
         "digest": choice.digest,
+        "with_dev": list(learnt_dev),
         "tasks": {
             task: {
                 "task": folder.tasks[task].model_dump(mode="json"),
@@ -79,7 +85,7 @@ def write_export(
     with rewriting(folder.storage, name) as path:
         draft = Storage(path)
         for member, model in members.items():
-            store_model(draft, member, model.spec, model.read_weights(), model.read_tokenizer())
+            store_model(draft, member, model.spec, model.read_weights(), model.storage)
         write_manifest(path, manifest)
         _prove(Export(path), folder, recorded)
         finish(path)
@@ -87,13 +93,12 @@ def write_export(
     return Export(folder.storage.url(name))
 
 
-def store_model(
-    storage: Storage, name: str, spec: ModelSpec, weights: bytes, tokenizer: bytes
-) -> StoredModel:
-    """Writes a model's files where an export has them."""
+def store_model(storage: Storage, name: str, spec: AnySpec, weights: bytes, source: Storage) -> StoredModel:
+    """Writes a model's files where an export has them. `source` has its tokenizer."""
     storage.write(member_file(name), weights)
-    storage.write(tokenizer_file(spec.tokenizer), tokenizer)
-    return StoredModel(spec, storage, member_file(name), hashlib.sha256(weights).hexdigest())
+    for digest in spec.tokenizers:
+        storage.write(tokenizer_file(digest), read_tokenizer(source, digest))
+    return StoredModel.of(spec, storage, member_file(name), hashlib.sha256(weights).hexdigest())
 
 
 def _portable(model: StoredModel) -> dict[str, Any]:

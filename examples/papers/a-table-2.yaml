@@ -28,6 +28,8 @@ recipe:
   pooling: pooler
   pairs: concat
   sampling: sequential
+  head_init: random
+  epochs: 3
 space: {}
 search:
   sampler: grid

@@ -27,6 +27,8 @@ recipe:
   schedule: constant
   pooling: pooler
   pairs: concat
+  head_init: random
+  epochs: 3
 space: {}
 search:
   sampler: grid

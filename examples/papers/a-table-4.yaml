@@ -15,6 +15,8 @@ recipe:
   schedule: constant
   pooling: pooler
   pairs: cosine
+  head_init: random
+  epochs: 3
 space:
   loss_scaling: [none, stretch, sigmoid, shift, labels_signed, labels_unit]
 search:

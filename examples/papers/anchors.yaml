@@ -17,6 +17,7 @@ split: {holdout: 0}
 recipe:
   encoder: google-bert/bert-base-uncased
   learning_rate: 3e-5
+  head_init: random
 space: {}
 search:
   sampler: grid

@@ -33,6 +33,8 @@ recipe:
   surgery: gem
   bregman.ratio: 0.01
   bregman.form: euclidean
+  head_init: random
+  epochs: 3
 space:
   adapter: [none, bottleneck]
 search:

@@ -32,6 +32,8 @@ recipe:
   weight_decay: 1e-4
   surgery: gem
   bregman.ratio: 0.01
+  head_init: random
+  epochs: 3
 space:
   bregman.form: [euclidean, kl]
 search:

@@ -30,6 +30,8 @@ recipe:
   sampling: sequential
   dropout: 0.3
   weight_decay: 1e-4
+  head_init: random
+  epochs: 3
 space: {}
 search:
   sampler: grid

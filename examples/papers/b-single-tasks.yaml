@@ -21,6 +21,7 @@ recipe:
   schedule: constant
   pooling: pooler
   max_length: 512
+  head_init: random
 space: {}
 search:
   sampler: grid

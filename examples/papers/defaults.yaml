@@ -21,6 +21,8 @@ tasks:
     dev: ../data/sts-dev.csv
 recipe:
   encoder: google/bert_uncased_L-2_H-128_A-2
+  head_init: random
+  epochs: 3
 space: {}
 search:
   sampler: grid

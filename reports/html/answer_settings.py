@@ -65,7 +65,9 @@ def searched_space(folder: StudyFolder) -> dict[str, Dimension]:
 def trial_table(task: TaskEvidence) -> pd.DataFrame:
     """The trials that have run their course. A pruned one counts with its best score until then."""
     rows = [
-        (t.number, t.state, c.scores[task.name]) for t, c in task.bests if t.state in ("complete", "pruned")
+        (t.number, t.state, c.scores[task.name])
+        for t, c in task.bests
+        if t.state in ("complete", "pruned") and not t.is_baseline
     ]
     table = pd.DataFrame(rows, columns=["trial", "state", "dev"]).astype({"dev": float})
     return table.assign(best=(task.sign * table["dev"]).rank(method="first", ascending=False) == 1)

@@ -87,13 +87,14 @@ def _too_soon(evidence: Evidence) -> dict[str, Answer]:
 
 
 def _facts(evidence: Evidence) -> list[str]:
+    trials = [trial for trial in evidence.trials if not trial.is_baseline]
     states = ", ".join(
-        f"{count:,} {state}" for state, count in sorted(Counter(t.state for t in evidence.trials).items())
+        f"{count:,} {state}" for state, count in sorted(Counter(t.state for t in trials).items())
     )
     seconds = lease.seconds_spent(evidence.folder.storage)
     return [
         counted(len(evidence.folder.tasks), "task"),
-        counted(len(evidence.trials), "trial") + (f" ({states})" if states else ""),
+        counted(len(trials), "trial") + (f" ({states})" if states else ""),
         *([f"ran for {duration(seconds)}"] if seconds else []),
         f"holdout opened {counted(len(evidence.openings), 'time')}",
         f"written {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",

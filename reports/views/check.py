@@ -29,6 +29,12 @@ def show(result: dict[str, Any]) -> None:
     for name, task in tasks.items():
         for line in _data_notes(task):
             say(f"{name}: {line}")
+    if result["encoders"]:
+        say("")
+        show_table(
+            ["encoders, cheapest first", "download"],
+            ([e["name"], size(e["bytes"]) if e["to_download"] else "done"] for e in result["encoders"]),
+        )
     disk = {key: size(value) for key, value in result["disk_bytes"].items()}
     say(f"\nSpace: {', '.join(result['space']) or 'nothing to search'}.")
     say(f"Trials: {result['trials'] or 'as many as the time allows'}.")
@@ -36,9 +42,10 @@ def show(result: dict[str, Any]) -> None:
         f"Disk: up to {disk['weights']} of checkpoints ({disk['checkpoint']} each), {disk['running_trial']} "
         f"for each running trial and {disk['export']} for the export."
     )
+    which = " of the first encoder" if len(result["encoders"]) > 1 else ""
     seconds = {key: duration(value) for key, value in result["seconds"].items()}
     say(
-        f"Time on this machine, roughly: {seconds['trial']} a trial; "
+        f"Time on this machine, roughly: {seconds['trial']} a trial{which}; "
         f"{seconds['search']} in all, less with pruning."
     )
     for note in result["notes"]:

@@ -12,6 +12,7 @@ import ray
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.pretrained import Source
+from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.own_code import copy_code
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.autoscaler import launchable_workers, wait_for_node
@@ -61,7 +62,8 @@ def _refuse_unusable_address(address: str) -> None:
 def _sources(folder: StudyFolder, space: Space) -> set[Source]:
     """An unfinished trial may be from before the study changed encoders."""
     sources = {encoder.source for encoder in space.encoders()}
-    for name in {trial.spec.recipe.encoder for trial in folder.trials() if not trial.outcome}:
+    unfinished = (trial.spec for trial in folder.trials() if not trial.outcome)
+    for name in {spec.recipe.encoder for spec in unfinished if isinstance(spec, ModelSpec)}:
         with suppress(InputError):  # Then that trial alone fails, and says why.
             sources.add(space.find(name).source)
     return sources

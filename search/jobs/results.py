@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.store.folder import MANIFEST, StudyFolder, checkpoint_file
+from tunesemble.core.store.cache import CACHE
+from tunesemble.core.store.folder import MANIFEST, WITH_DEV, StudyFolder, checkpoint_file
 from tunesemble.core.store.lease import add_leases, holder, lease_key, lease_records
 from tunesemble.core.store.openings import LEDGER, OPENINGS, read_openings, record_opening
 from tunesemble.core.store.ownership import (
@@ -31,17 +32,19 @@ _MODELS = ("ensemble.json", "export/export.json", "distilled/export.json")
 
 def copy_results(location: str, weights: bool, target: Path) -> None:
     storage = StudyFolder(location).storage
-    for path in storage.fs.find(storage.root):
-        name = path.removeprefix(f"{storage.root}/")
-        if _is_wanted(name, weights):
+    paths = {path.removeprefix(f"{storage.root}/"): path for path in storage.fs.find(storage.root)}
+    for name, path in paths.items():
+        # An export has only the retrained weights of such a member, and a study goes on from the others.
+        was_retrained = name.replace(".safetensors", f".{WITH_DEV}.json") in paths or f".{WITH_DEV}." in name
+        if _is_wanted(name, weights or (name.endswith(".safetensors") and was_retrained)):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # A running search removes files.
                 storage.fs.get_file(path, str(target / name))
 
 
 def _is_wanted(name: str, weights: bool) -> bool:
-    """MLflow's files name paths on the head, and are rebuilt from the rest."""
-    if PARTIAL in name or name.startswith((f"{ENCODERS}/", "mlflow", ".")):
+    """MLflow's files name paths on the head, and are rebuilt from the rest, as is the cache."""
+    if PARTIAL in name or name.startswith((f"{ENCODERS}/", f"{CACHE}/", "mlflow", ".")):
         return False
     return weights or not (name.startswith("trials/") and name.endswith((".safetensors", ".resume")))
 

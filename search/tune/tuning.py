@@ -19,6 +19,7 @@ from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import Outcome, Trial
 from tunesemble.search.budget import FIXED_SECONDS, is_late, reserved_seconds
 from tunesemble.search.cluster.placement import Placement
+from tunesemble.search.durations import Durations
 from tunesemble.search.proposer import Proposer, resumable
 from tunesemble.search.pruning import reason_to_prune
 from tunesemble.search.space import Space
@@ -80,9 +81,10 @@ class Dispatcher(Searcher):
     def _next_config(self) -> dict[str, Any] | None:
         trials = self.folder.trials()
         deadline = self._deadline(trials)
-        if is_late(self.folder, trials, self.budget_end) or (self.deadlines and time.time() > deadline):
+        has_begun = any(trial.is_searched and trial.number in self.deadlines for trial in trials)
+        if is_late(self.folder, trials, self.budget_end) or (has_begun and time.time() > deadline):
             self.waiting.clear()
-        elif not self.waiting and (proposal := self.proposer.next(trials)):
+        elif not self.waiting and (proposal := self.proposer.next(trials, self._durations(trials, deadline))):
             self.folder.add_trial(proposal)
             self.waiting.append(proposal.number)
         if not self.waiting:
@@ -96,6 +98,10 @@ class Dispatcher(Searcher):
             "deadline": deadline,
             "cpus": self.placement.cpus,
         }
+
+    def _durations(self, trials: list[Trial], deadline: float) -> Durations | None:
+        rows = {name: facts["rows"] for name, facts in self.folder.manifest["data"].items()}
+        return Durations(trials, rows, deadline - time.time()) if math.isfinite(deadline) else None
 
     def _deadline(self, trials: list[Trial]) -> float:
         return self.budget_end - reserved_seconds(self.folder, trials)
@@ -124,7 +130,7 @@ class Dispatcher(Searcher):
                     self.exhausted = True
             # Failing is quicker than training, so the trials that still run are awaited before giving up.
             self.common_failure = _common_failure(
-                [t for t in self.folder.trials() if t.number in self.deadlines]
+                [t for t in self.folder.trials() if t.number in self.deadlines and t.is_searched]
             )
             if self.common_failure and not (self.running or self.waiting):
                 raise RunError(

@@ -82,8 +82,9 @@ def write_study(folder, encoder, rows=240, **sections):
         "name": "small",
         "tasks": tasks,
         "split": {"dev": 0.25, "holdout": 0.15},
-        "recipe": {"encoder": str(encoder), "epochs": 4, "batch_size": 16},
-        "search": {"trials": 4, "checkpoints": 2},
+        "recipe": {"encoder": str(encoder), "epochs": 4, "batch_size": 16, "head_init": "random"},
+        "search": {"trials": 4, "checkpoints": 2, "baselines": False},
+        "ensemble": {"learn_dev": False},
     }
     for key, section in sections.items():
         study[key] = study.get(key, {}) | section if isinstance(section, dict) else section

@@ -38,7 +38,7 @@ CHANGES = {
     "max_length": ([8], [{}]),
     "frozen": ([True], [{}]),
     "pooling": (["mean", "pooler"], [{}]),
-    "pairs": (["concat", "cosine"], [{}, TOPIC]),
+    "pairs": (["concat", "siamese", "cosine"], [{}, TOPIC]),
     "loss_scaling": (
         ["none", "stretch", "sigmoid", "shift", "labels_signed"],
         [COSINE | {"precision": "auto"}, {}, EMBEDDING, COSINE | MATCH],
@@ -47,7 +47,7 @@ CHANGES = {
     "cosine.margin": ([0.999], [EMBEDDING | MATCH, EMBEDDING | SCORE, COSINE, {"cosine.loss": "embedding"}]),
     "adapter": (["bottleneck", "pal"], [{}]),
     "adapter_size": ([24], [BOTTLENECK, PAL, {}]),
-    "epochs": ([2], [{}]),
+    "epochs": ([2, 0.5], [{}]),
     "batch_size": ([6], [{}]),
     "max_rows": ([8], [{}]),
     "sampling": (["sequential", "proportional", "annealed"], [{}, TOPIC, {"surgery": "pcgrad"}]),
@@ -121,14 +121,15 @@ def test_the_encoder_changes_the_weights(bert, tmp_path):
 
 
 def test_every_key_and_both_sides_of_every_condition_are_tried(bert):
-    assert {*CHANGES, "encoder"} == {*Recipe().flat(), "task_weights.score"}
+    # A study folder caches fitted heads, so test_fitted_heads.py tries `head_init`.
+    assert {*CHANGES, "encoder", "head_init"} == {*Recipe().flat(), "task_weights.score"}
     tasks = tasks_and_examples()[0]
     idle = {
         key.removesuffix(".score")
         for key, (_, contexts) in CHANGES.items()
         if any(unmet_need(key, make_spec(bert, context).recipe, tasks) for context in contexts)
     }
-    assert set(CONDITIONS) - idle == {"surgery", "task_weighting"}  # Those two are refused instead.
+    assert set(CONDITIONS) - idle == {"surgery", "task_weighting", "head_init"}  # The first two are refused.
 
 
 # The other keys are sampled before any that has a condition, so no order could be wrong for them.

@@ -1,0 +1,100 @@
+"""Logistic and ridge regression fitted to convergence, as the weight and bias of one dense layer."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tunesemble.core.config.task import Task
+from tunesemble.core.metrics import SMALLEST_PROBABILITY
+
+# scikit-learn's alpha, for features whose mean squared norm is 1.
+PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
+FOLDS = 5
+# Folds are held out in turn until this many rows have been; more would not change the choice.
+ENOUGH_HELD_OUT = 500
+# Without training rows, a class gets a logit that never wins, and that float16 can hold.
+ABSENT_CLASS_BIAS = -30.0
+
+
+@dataclass(frozen=True)
+class Linear:
+    """Gives a logit for each class, or only the second's if there are two; or a standardised score."""
+
+    weight: np.ndarray  # [outputs, features]
+    bias: np.ndarray  # [outputs]
+
+    def predict(self, features: Any, task: Task) -> np.ndarray:
+        from scipy.special import softmax
+
+        output = (features @ self.weight.T).astype(np.float64) + self.bias
+        if not task.classes:
+            return output[:, 0] * task.std + task.mean
+        return softmax(output if output.shape[1] > 1 else np.pad(output, ((0, 0), (1, 0))), axis=1)
+
+
+def fit_linear(features: Any, labels: np.ndarray, task: Task, balanced: bool, penalty: float) -> Linear:
+    """`features` is [rows, features], dense or sparse."""
+    return next(_path(features, labels, task, balanced, [penalty]))
+
+
+def fit_cross_validated(features: np.ndarray, labels: np.ndarray, task: Task, balanced: bool) -> Linear:
+    """Chooses the regularisation on these rows alone, so that a dev score owes nothing to that choice."""
+    mean = features.mean(0)
+    scale = np.sqrt(features.var(0).sum()) or 1.0
+    scaled = (features - mean) / scale
+    fitted = fit_linear(scaled, labels, task, balanced, _best_penalty(scaled, labels, task))
+    weight = fitted.weight / scale
+    return Linear(weight, fitted.bias - weight @ mean)
+
+
+def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task) -> float:
+    # Dealt in order of label, so that every fold has its share of each class.
+    folds = np.argsort(np.argsort(labels, kind="stable"), kind="stable") % FOLDS
+    held_out = [folds == fold for fold in range(min(FOLDS, -(-ENOUGH_HELD_OUT * FOLDS // len(labels))))]
+    paths = [_path(features[~rows], labels[~rows], task, False, PENALTIES) for rows in held_out]
+    best, lowest = PENALTIES[0], np.inf
+    for penalty, *fits in zip(PENALTIES, *paths, strict=True):
+        loss = sum(
+            _loss(fit.predict(features[rows], task), labels[rows])
+            for fit, rows in zip(fits, held_out, strict=True)
+        )
+        if loss > lowest:
+            break
+        best, lowest = penalty, loss
+    return best
+
+
+def _loss(predictions: np.ndarray, labels: np.ndarray) -> float:
+    if predictions.ndim == 1:
+        return float(np.square(predictions - labels).sum())
+    return float(-np.log(predictions[np.arange(len(labels)), labels].clip(SMALLEST_PROBABILITY)).sum())
+
+
+def _path(features: Any, labels: np.ndarray, task: Task, balanced: bool, penalties: Any) -> Iterator[Linear]:
+    """A fit for each penalty. For classes, each starts from the one before."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    outputs = len(task.classes) if len(task.classes) > 2 else 1
+    logistic = LogisticRegression(
+        warm_start=True, max_iter=200, class_weight="balanced" if balanced else None
+    )
+    for penalty in penalties:
+        weight, bias = np.zeros((outputs, features.shape[1]), np.float32), np.zeros(outputs, np.float32)
+        if not task.classes:
+            ridge = Ridge(penalty).fit(features, (labels - task.mean) / task.std)
+            weight[0], bias[0] = ridge.coef_, ridge.intercept_
+        elif len(present := np.unique(labels)) > 1:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", category=ConvergenceWarning)
+                warnings.filterwarnings("ignore", "The number of unique classes")
+                logistic.set_params(alpha=penalty).fit(features, labels)
+            if outputs > 1:
+                bias[:], bias[present] = ABSENT_CLASS_BIAS, 0.0
+            # Of two classes, scikit-learn fits only the second's logit.
+            fitted = present[-len(logistic.coef_) :] if outputs > 1 else [0]
+            weight[fitted], bias[fitted] = logistic.coef_, logistic.intercept_
+        yield Linear(weight, bias)
