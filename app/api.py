@@ -362,6 +362,7 @@ def predict(
     *,
     out: Location | None = None,
     submission: str | None = None,
+    abstain_below: float = 0.0,
     encoding: str = "utf-8",
     header: bool | None = None,
     quotes: bool | None = None,
@@ -378,6 +379,7 @@ def predict(
             hold every text exactly. Any other is a CSV, in which cells that a spreadsheet would evaluate
             get a leading apostrophe.
         submission: "sst", "para" or "sts", to write the CS224N format instead.
+        abstain_below: For classes: `prediction` is blank where the predicted class's probability is lower.
         encoding: The encoding of a text file.
         header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so on.
             By default the reader decides.
@@ -397,9 +399,17 @@ def predict(
     from tunesemble.predicting import predict_to_file
 
     if out is None and submission is None:
-        return Export(export).predict(data, task, encoding, header=header, quotes=quotes, sheet=sheet)
+        return Export(export).predict(
+            data, task, encoding, abstain_below=abstain_below, header=header, quotes=quotes, sheet=sheet
+        )
     predict_to_file(
-        Export(export), data, task, out or "-", submission, ReadOptions(encoding, header, quotes, sheet)
+        Export(export),
+        data,
+        task,
+        out or "-",
+        submission,
+        ReadOptions(encoding, header, quotes, sheet),
+        abstain_below,
     )
     return None
 

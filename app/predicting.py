@@ -34,15 +34,18 @@ def predict_to_file(
     out: str | os.PathLike[str],
     submission: str | None,
     reading: ReadOptions,
+    abstain_below: float = 0.0,
 ) -> None:
     """A file appears only once it is complete, so a failure leaves an older one as it was."""
+    if submission and abstain_below:
+        raise InputError("A submission needs a prediction for every row. Leave out --abstain-below.")
     if isinstance(data, str) and "://" not in data:
         data = Path(data)  # Here a string is surely meant as a file.
 
     def tables() -> Generator[pd.DataFrame, None, None]:
         rows = 0
         with StatusLine() as line:
-            for table in export.stream(data, task, **asdict(reading)):
+            for table in export.stream(data, task, abstain_below=abstain_below, **asdict(reading)):
                 rows += len(table)
                 yield table
                 line.show(f"{rows:,} rows predicted")

@@ -36,11 +36,15 @@ class _Served:
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         """MLflow keeps only the columns in the signature, so rows are matched by order, not by an id."""
-        task = self.export.task((params or {}).get("task") or None)
+        params = params or {}
+        task, cutoff = self.export.task(params.get("task") or None), params.get("abstain_below", 0.0)
         if missing := [column for column in task.text if column not in model_input]:
             raise InputError(f"The task {task.name!r} needs the column {missing[0]!r}.")
         texts = model_input[list(task.text)].fillna("").to_numpy().tolist()
-        return self.export.predict(texts, task.name).drop(columns="id").set_axis(model_input.index)
+        table = self.export.predict(texts, task.name, abstain_below=cutoff)
+        if cutoff:  # A server would write a missing text as NaN, which is not JSON.
+            table["prediction"] = table["prediction"].astype(object).where(table["prediction"].notna(), None)
+        return table.drop(columns="id").set_axis(model_input.index)
 
 
 def _load_pyfunc(path: str) -> _Served:
@@ -70,7 +74,9 @@ def add_mlflow_model(path: Path) -> None:
     ]
     outputs += [ColSpec("double", column, required=False) for column in probabilities]
     signature = mlflow.models.ModelSignature(
-        Schema(inputs), Schema(outputs), ParamSchema([ParamSpec("task", "string", "")])
+        Schema(inputs),
+        Schema(outputs),
+        ParamSchema([ParamSpec("task", "string", ""), ParamSpec("abstain_below", "double", 0.0)]),
     )
 
     model = mlflow.models.Model(signature=signature)

@@ -1,6 +1,6 @@
 """A fitted combination of members' predictions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -15,7 +15,8 @@ class Blend:
     members: list[int]
     coefficients: list[float]
     # sum: of scores or probabilities. vote: of predicted classes. logistic: a softmax of log probabilities.
-    rule: Literal["sum", "vote", "logistic"] = "sum"
+    # voted_mean: the mean probabilities, in which the class that wins the vote takes the highest.
+    rule: Literal["sum", "vote", "voted_mean", "logistic"] = "sum"
     bias: list[float] | None = None  # one for each class, or one for scores
 
     def apply(self, predictions: np.ndarray) -> np.ndarray:
@@ -23,6 +24,9 @@ class Blend:
         return self.combine(predictions[self.members])
 
     def combine(self, member_predictions: np.ndarray) -> np.ndarray:
+        if self.rule == "voted_mean":
+            winners = replace(self, rule="vote").combine(member_predictions).argmax(1)
+            return _put_first(replace(self, rule="sum").combine(member_predictions), winners)
         # Member by member, because a matrix product rounds a row differently from one batch size to the next.
         total = np.zeros(member_predictions.shape[1:]) + (self.bias or 0.0)
         for coefficient, given in zip(self.coefficients, member_predictions, strict=True):
@@ -39,6 +43,15 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     np.exp(odds, out=odds)
     odds /= odds.sum(-1, keepdims=True)
     return odds
+
+
+def _put_first(probabilities: np.ndarray, winners: np.ndarray) -> np.ndarray:
+    rows, likeliest = np.arange(len(winners)), probabilities.argmax(1)
+    own, highest = probabilities[rows, winners], probabilities[rows, likeliest]
+    probabilities[rows, likeliest], probabilities[rows, winners] = own, highest
+    probabilities *= 1 - TIE_BREAK
+    probabilities[rows, winners] += TIE_BREAK
+    return probabilities
 
 
 def _ballots(probabilities: np.ndarray) -> np.ndarray:

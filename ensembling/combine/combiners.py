@@ -40,7 +40,10 @@ def leaders(sample: Sample, limit: int, *, expert_weight: float | None = None, v
         return expert(sample, limit)
     first = expert_weight or 1 / len(members)
     others = [(1 - first) / (len(members) - 1)] * (len(members) - 1)
-    return Blend(members, [first, *others], "vote" if vote else "sum")
+    if not vote:
+        return Blend(members, [first, *others])
+    # Shares of a few votes among many classes are too coarse to calibrate. A threshold cuts the shares.
+    return Blend(members, [first, *others], "vote" if sample.classes == 2 else "voted_mean")
 
 
 def fitted_expert_weight(sample: Sample, limit: int, *, vote: bool = False) -> Blend:

@@ -31,7 +31,9 @@ def labelled_besides_train(folder: StudyFolder, task: str) -> pd.DataFrame:
 def predictor_digest(export: Export, task: str) -> str:
     """Of all that decides an export's predictions for one task."""
     retrained = [export.members[name].sha256 for name in export.manifest.get("with_dev", ())]
-    return digest_of([export.manifest["digest"], task, *retrained])
+    return digest_of(
+        [export.manifest["digest"], task, export.ensembles[task].to_dict()["calibration"], *retrained]
+    )
 
 
 def holdout_scores(
@@ -77,14 +79,15 @@ def _score(
 ) -> TaskScores:
     task, comparisons = export.tasks[name], dict(known.baselines) if known else {}
     rivals = {key: each.load() for key, each in baselines.items() if each.load and key not in comparisons}
-    ours, *theirs = predict_together([export.scorable_committee(name), *rivals.values()], holdout)
+    combined, *theirs = predict_together([export.committee(name), *rivals.values()], holdout)
+    ours = export.ensembles[name].scorable(combined)
     comparisons |= {
         key: compared(task, ours, each, holdout) for key, each in zip(rivals, theirs, strict=True)
     }
     digests = {"holdout": predictor_digest(export, name)} | {
         key: baselines[key].digest for key in comparisons
     }
-    return TaskScores(holdout=scored(task, ours, holdout), baselines=comparisons, digests=digests)
+    return TaskScores(holdout=scored(task, ours, holdout, combined), baselines=comparisons, digests=digests)
 
 
 def predict_tests(folder: StudyFolder, export: Export) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from tunesemble.core.data.examples import read_labelled, stream_unlabelled
 from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.models.spec import AnySpec
+from tunesemble.core.reliability import confidences
 from tunesemble.core.store.ownership import EXPORT_MANIFEST
 from tunesemble.core.store.pinned import PinnedStorage
 from tunesemble.core.store.storage import Storage, canonical
@@ -94,6 +96,7 @@ class Export:
         task: str | None = None,
         encoding: str = "utf-8",
         *,
+        abstain_below: float = 0.0,
         header: bool | None = None,
         quotes: bool | None = None,
         sheet: str | None = None,
@@ -105,6 +108,8 @@ class Export:
                 file, so put a single text in a list.
             task: The task's name. It may be left out if there is only one.
             encoding: The encoding of a text file.
+            abstain_below: For classes: `prediction` is missing where the predicted class's probability is
+                lower. The row and its probabilities stay.
             header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so
                 on. By default the reader decides.
             quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default
@@ -119,7 +124,11 @@ class Export:
             >>> model.predict(["A fine film.", "Dull."], task="topic")
             >>> frame["guess"] = model.predict(frame, task="topic")["prediction"]
         """
-        return pd.concat(self.stream(data, task, encoding, header=header, quotes=quotes, sheet=sheet))
+        return pd.concat(
+            self.stream(
+                data, task, encoding, abstain_below=abstain_below, header=header, quotes=quotes, sheet=sheet
+            )
+        )
 
     def stream(
         self,
@@ -127,6 +136,7 @@ class Export:
         task: str | None = None,
         encoding: str = "utf-8",
         *,
+        abstain_below: float = 0.0,
         header: bool | None = None,
         quotes: bool | None = None,
         sheet: str | None = None,
@@ -138,6 +148,8 @@ class Export:
                 file, so put a single text in a list.
             task: The task's name. It may be left out if there is only one.
             encoding: The encoding of a text file.
+            abstain_below: For classes: `prediction` is missing where the predicted class's probability is
+                lower. The row and its probabilities stay.
             header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so
                 on. By default the reader decides.
             quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default
@@ -153,26 +165,31 @@ class Export:
             ...     print(table["prediction"].value_counts())
         """
         known = self.task(task)
+        _check_cutoff(abstain_below, known)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else pd.RangeIndex(sys.maxsize)
         done = 0
         with _suggesting_a_list(data):
             for examples in stream_unlabelled(
                 _as_source(data, known), known, ReadOptions(encoding, header, quotes, sheet)
             ):
-                yield self.predict_examples(known.name, examples).set_axis(index[done : done + len(examples)])
+                yield self.predict_examples(known.name, examples, abstain_below).set_axis(
+                    index[done : done + len(examples)]
+                )
                 done += len(examples)
         if not done:
-            decided = pd.Series(class_values(known)).dtype if known.classes else float
+            decided = _class_column(known, abstain_below).dtype if known.classes else float
             kinds = {"id": "str", "prediction": decided} | dict.fromkeys(probability_columns(known), float)
             yield pd.DataFrame(columns=list(kinds), index=index[:0]).astype(kinds)
 
-    def predict_examples(self, task: str, examples: pd.DataFrame) -> pd.DataFrame:
+    def predict_examples(self, task: str, examples: pd.DataFrame, abstain_below: float = 0.0) -> pd.DataFrame:
         known, ensemble = self.tasks[task], self.ensembles[task]
         combined = self.committee(task).predict(examples)
         table = pd.DataFrame({"id": examples["id"].to_numpy(), "prediction": ensemble.decide(combined)})
         if not known.classes:
             return table
-        table["prediction"] = class_values(known)[table["prediction"]]
+        decisions = table["prediction"].to_numpy()
+        names = _class_column(known, abstain_below).take(decisions).reset_index(drop=True)
+        table["prediction"] = names.mask(confidences(combined, decisions) < abstain_below)
         return table.join(pd.DataFrame(combined, columns=probability_columns(known)))
 
     def committee(self, task: str) -> Committee:
@@ -222,13 +239,27 @@ class Export:
                 f"The two exports mean different things by {known.name!r}: their classes or texts differ."
             )
         examples, skipped, unknown = read_labelled(data, known, ReadOptions(encoding, header, quotes, sheet))
-        committees = [export.scorable_committee(known.name) for export in (self, against) if export]
-        predictions, *rival = predict_together(committees, examples)
-        result = {"metric": known.metric, **scored(known, predictions, examples).to_dict()}
+        rivals = [against.scorable_committee(known.name)] if against else []
+        combined, *rival = predict_together([self.committee(known.name), *rivals], examples)
+        predictions = self.ensembles[known.name].scorable(combined)
+        result = {"metric": known.metric, **scored(known, predictions, examples, combined).to_dict()}
         result |= {"skipped": skipped, "unknown_classes": unknown}
         if rival:
             result["against"] = compared(known, predictions, rival[0], examples).to_dict()
         return result
+
+
+def _check_cutoff(abstain_below: float, task: Task) -> None:
+    if not (isinstance(abstain_below, Real) and 0 <= abstain_below <= 1):
+        raise InputError(f"abstain_below must be a probability from 0 to 1, not {abstain_below!r}.")
+    if abstain_below and not task.classes:
+        raise InputError(f"{task.name!r} predicts scores, which have no confidence. Leave out abstain_below.")
+
+
+def _class_column(task: Task, abstain_below: float) -> pd.Series:
+    """Whole numbers stay whole beside a blank."""
+    names = pd.Series(class_values(task))
+    return names.astype("Int64") if abstain_below and names.dtype.kind == "i" else names
 
 
 def _shape(task: Task) -> tuple:

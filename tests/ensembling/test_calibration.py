@@ -67,7 +67,10 @@ def test_votes_and_thresholds_are_calibrated_and_stored(classes, options):
 
 def test_the_dev_log_loss_is_that_of_calibrated_probabilities_unless_that_is_off():
     predictions, labels = models(3, 2.5, 400)
-    on, off = (fit(predictions, labels, "log_loss", calibrate=calibrate) for calibrate in (True, False))
+    on, off = (
+        fit(predictions, labels, "log_loss", combiner="expert", calibrate=calibrate)
+        for calibrate in (True, False)
+    )
     assert replace(on, calibration=None) == off
     assert off.contest["dev"]["score"] == pytest.approx(log_loss(labels, predictions[0]), rel=0.02)
     assert on.contest["dev"]["score"] == pytest.approx(
