@@ -1,6 +1,7 @@
 """The training loop."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from tunesemble.core.config.recipe_rules import tasks_compete
 from tunesemble.core.data.tokens import Encoded
+from tunesemble.core.errors import Diverged
 from tunesemble.core.models.minbert.dropout import PERIOD
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.training.learner import Batch, Batcher, Learner
@@ -45,6 +47,23 @@ class Trainer:
         self.plan = plan_steps(recipe, [len(split.labels) for split in data], self.surgery.joint)
         self.losses = torch.zeros(len(data), 2, device=device)  # Sum and count, since they were last read.
         self.steps_done = 0
+
+    def run(
+        self, report: Callable[[float], None], every: float, dev_history: Sequence[float] = ()
+    ) -> Iterator[int]:
+        """Takes the plan's remaining steps, and yields the count after each.
+
+        `report` gets the share done, at most `every` so many seconds. `dev_history` may grow meanwhile.
+        """
+        reported = time.time()
+        while self.steps_done < len(self.plan):
+            self.step(dev_history)
+            yield self.steps_done
+            if time.time() > reported + every:
+                if not self.losses.isfinite().all():  # The end may be an hour away.
+                    raise Diverged
+                report(self.steps_done / len(self.plan))
+                reported = time.time()
 
     def step(self, dev_history: Sequence[float] = ()) -> None:
         """The host's share of a step: choose the batches, the random numbers and the rate."""

@@ -146,23 +146,22 @@ class _Run:
 
     def train_to_checkpoint(self, deadline: float, report: Callable[[float], None]) -> Checkpoint | None:
         """None if the deadline comes while it is going over steps that it had made before."""
-        trainer, history, reported = self.trainer, self._dev_history(), time.time()
-        while True:
-            trainer.step(history)
-            step, now = trainer.steps_done, time.time()
+
+        def record_progress(share: float) -> None:
+            self.folder.storage.write_json(trial_file(self.number, "progress.json"), share)
+            report(share)
+
+        history = self._dev_history()
+        for step in self.trainer.run(record_progress, PROGRESS_SECONDS, history):
+            is_late = time.time() > deadline
             if step in self.stored:
-                history = self._dev_history()
-                trainer.take_losses()
-            elif step in self.rungs or (now > deadline and step > max(self.stored, default=0)):
+                history[:] = self._dev_history()
+                self.trainer.take_losses()
+            elif step in self.rungs or (is_late and step > max(self.stored, default=0)):
                 return self._checkpoint()
-            if now > deadline:
-                return None
-            if now > reported + PROGRESS_SECONDS:
-                if not trainer.losses.isfinite().all():  # The next rung may be an hour away.
-                    raise Diverged
-                self.folder.storage.write_json(trial_file(self.number, "progress.json"), step / self.steps)
-                report(step / self.steps)
-                reported = now
+            if is_late:
+                break
+        return None
 
     def _checkpoint(self) -> Checkpoint:
         step, losses = self.trainer.steps_done, self.trainer.take_losses()

@@ -34,6 +34,7 @@ from tunesemble.ensembling.records import Choice, TaskChoice, choice_digest
 from tunesemble.ensembling.selection import dev_problem, fit_problems
 
 STUDENT, TEACHER = "student", "ensemble"
+PROGRESS_SECONDS = 0.5
 
 
 def student_spec(folder: StudyFolder, teacher: Export, changes: Changes) -> ModelSpec:
@@ -78,9 +79,8 @@ def train_student(
         for task, split in zip(spec.tasks, data, strict=True)
     ]
     trainer = Trainer(spec, initial_weights(spec, pretrained), taught, best_device())
-    for done in range(len(trainer.plan)):
-        trainer.step()
-        report(done / len(trainer.plan))
+    for _ in trainer.run(report, PROGRESS_SECONDS):
+        pass
     return save(trainer.learner.stored_weights())
 
 
