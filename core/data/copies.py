@@ -26,7 +26,8 @@ CHUNK_ROWS = 50_000
 
 # These patterns are for Arrow's RE2, which unlike `re` knows Unicode's classes.
 _DECORATION = (
-    r"(?:https?://|\bwww\.|\bpic\.twitter\.com/|\b(?:t\.co|bit\.ly)/)[!-~]+"
+    r"\[(?:link|url|source|here)\]\([!-~]+\)"
+    r"|(?:(?:https?|s?ftp)://|\bwww\.|\b(?:[a-z0-9-]+\.)+(?:com|org|net|edu|gov|info|[a-z]{2})/)[!-~]+"
     r"|</?(?:a|b|i|u|p|br|em|strong|div|span)(?: [^<>]*)?/?>"
     r"|\B@\w+"
     r"|^\W*(?:rt\b|(?:re|fwd?):)"

@@ -29,7 +29,7 @@ from tunesemble.core.data.labels import (
 from tunesemble.core.data.missing import missing_marks, refuse_new_sentinels
 from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
-from tunesemble.core.data.tables import Source, source_name
+from tunesemble.core.data.tables import Source, counting_left_out, source_name
 from tunesemble.core.errors import InputError
 from tunesemble.core.intervals import why_not_measured
 from tunesemble.core.metrics import METRICS
@@ -76,6 +76,7 @@ class _Files:
     names: dict[str, str]
     rows: dict[str, pd.DataFrame]
     skipped: dict[str, pd.Series]  # the labels as written, by line
+    left_out: dict[str, dict[str, int]]  # what the reader did not take for rows, by reason
 
 
 def prepare(
@@ -104,7 +105,7 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rule
     if given.missing is not None:
         settings["missing"] = sorted({class_key(mark, given.single_label) for mark in given.missing})
     task = Task(name=name, data_rules=rules, **settings)
-    files = _Files(task, {}, {}, {})
+    files = _Files(task, {}, {}, {}, {})
     for role in (*ROLES, "test"):
         if not (path := getattr(given, role)):
             continue
@@ -113,7 +114,10 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rule
         labelled = role != "test"
         require = (task.id, task.group) if labelled else (task.id,)
         try:
-            files.rows[role] = read_rows(source, task, given.reading, labelled=labelled, require=require)
+            with counting_left_out() as left_out:
+                files.rows[role] = read_rows(source, task, given.reading, labelled=labelled, require=require)
+            if left_out:
+                files.left_out[role] = dict(left_out)
             if labelled:
                 _read_labels(files, role, infer_missing=given.missing is None)
         except InputError as error:
@@ -269,6 +273,7 @@ def _facts(
             if len(held := examples[role])
             and (why := why_not_measured(task.metric, held["label"], held["group"], len(task.classes)))
         },
+        "left_out": files.left_out,
         "skipped_lines": {
             r: labels.index[:LINES_SHOWN].tolist() for r, labels in files.skipped.items() if len(labels)
         },

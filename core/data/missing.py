@@ -11,10 +11,14 @@ from tunesemble.core.data.tables import locate
 from tunesemble.core.errors import InputError
 
 SENTINELS = frozenset({"-1", "-9", "-99", "-100", "-999", "-9999"})
-MARKS = MISSING_MARKS | SENTINELS | {"--", "---", "??", "???", "\N{EN DASH}", "\N{EM DASH}"}
+SIGNS = frozenset({"--", "---", "??", "???", ".", "..", "...", "_", "__", "\N{EN DASH}", "\N{EM DASH}"})
+PHRASES = frozenset({"n.a.", "unlabeled", "unlabelled", "not labeled", "not labelled", "no label"})
+CLASS_LIKE = frozenset({"none", "unknown", "missing"})  # may be a class even among numbers
+ALSO_WORDS = CLASS_LIKE | {"na"}  # North America
+MARKS = MISSING_MARKS | SENTINELS | SIGNS | PHRASES | ALSO_WORDS
 WRITTEN_BY_PROGRAMS = frozenset({"nan", "<na>", "#n/a", "\\n"})
-ALSO_WORDS = frozenset({"none", "na"})  # as in "no offence" and North America
 RARE_SHARE = 0.05
+MOST_UNRATED_SHARE = 0.15  # among numbers, if the mark is also rarer than the average class
 
 
 class AmbiguousMarks(InputError):
@@ -63,7 +67,7 @@ def likely_missing(train: pd.Series, scored: Sequence[pd.Series], kind: Kind) ->
     except AmbiguousMarks as doubt:
         shares = train.str.strip().value_counts(normalize=True)
         # A "None" that is as common as a class more often is one.
-        return [mark for mark in doubt.marks if class_key(mark) != "none" or shares.get(mark, 0) < RARE_SHARE]
+        return [m for m in doubt.marks if class_key(m) not in CLASS_LIKE or shares.get(m, 0) < RARE_SHARE]
     return None
 
 
@@ -97,7 +101,8 @@ def _is_blank(mark: str, counts: pd.Series, others: pd.Series) -> bool | None:
     if mark in SENTINELS:
         return None if _is_sentinel(mark, counts, others) else False
     if among_numbers:
-        return True if is_rare and mark != "none" else None
+        is_minor = counts[mark] < min(MOST_UNRATED_SHARE * counts.sum(), others.mean())
+        return True if (is_rare or is_minor) and mark not in CLASS_LIKE else None
     if mark in ALSO_WORDS:
         return None if is_rare and counts[mark] < others.min() else False
     is_one_of_several_signs = _is_sign(mark) and any(map(_is_sign, others.index))

@@ -9,10 +9,13 @@ from tunesemble.core.config.sources import fold
 from tunesemble.core.data.tables import locate
 from tunesemble.core.errors import InputError
 
-LIST_SEPARATORS = ("|", ",", ";", "#")
-NAME_SEPARATORS = ("/", "+", "&", " ")  # common within one name, so they need more evidence
+LIST_SEPARATORS = ("|", ",", ";", "#", "\N{IDEOGRAPHIC COMMA}")
+NAME_SEPARATORS = ("/", "+", "&", ":", " ")  # common within one name, so they need more evidence
 COMMON_FRACTIONS = {"", "5", "25", "75"}
 _QUOTED_LIST = re.compile(r"""[\[({]['"][^'"]+['"], ?['"].+['"][\])}]""")
+
+# Neither a decimal, nor thousands, nor a range.
+_LIST_OF_CODES = re.compile(r"[0-9]{1,2}(?:(?:, ?[0-9]{1,2}){2,}|(?:(?:, |; ?)[0-9]{1,2})+)")
 
 
 def refuse_multilabel(written: pd.Series, name: str) -> None:
@@ -30,6 +33,8 @@ def refuse_multilabel(written: pd.Series, name: str) -> None:
 def _lists(labels: set[str]) -> list[str]:
     if quoted := [label for label in labels if _QUOTED_LIST.fullmatch(label)]:
         return quoted
+    if codes := [label for label in labels if _LIST_OF_CODES.fullmatch(label)]:
+        return codes
     numbers = [label for label in labels if re.fullmatch(r"[0-9]+,[0-9]+", label)]
     if numbers and not _are_decimals(numbers, labels):
         return numbers

@@ -13,7 +13,7 @@ from tunesemble.core.data.missing import likely_missing
 from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.tables import Columns, read_chunks, read_header
 from tunesemble.core.errors import InputError
-from tunesemble.core.starter.columns import FAMILIAR_NAMES, Guess, guess_columns
+from tunesemble.core.starter.columns import FAMILIAR_NAMES, SCORE_NAMES, Guess, guess_columns
 from tunesemble.core.starter.files import Files, group_files
 from tunesemble.core.starter.groups import guess_group
 
@@ -72,7 +72,8 @@ def _candidate(files: Files, reading: ReadOptions, skipped: list[str]) -> Candid
     guess = guess_columns(table, train)
     texts, label = [text.name for text in guess.texts], guess.label.name
     id_ = guess.id.name if guess.id else None
-    refuse_multilabel(table[label], train)  # here too, since lists such as 1,2 pass for a regression
+    if guess.kind == "classification" or not guess.label.is_named(SCORE_NAMES | {"rating", "stars"}):
+        refuse_multilabel(table[label], train)  # here too, since lists such as 1,2 pass for a regression
     group = guess_group(table, guess)
     first_rows = {}
     for role, path in files.items():

@@ -43,7 +43,10 @@ def run_case(rng):
     content, names, rows = generated_table(rng, form)
     if rng.random() < 0.5:
         path.write_bytes(content)
-        found = read(path, names, ReadOptions())
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            found = read(path, names, ReadOptions())
+        if form != "unquoted" and any("`quotes: true`" in str(each.message) for each in caught):
+            found = read(path, names, ReadOptions(quotes=True))  # It makes sense both ways, and said so.
         assert same_rows(found, rows, form), (form, len(found), len(rows), content)
         return
     if rng.random() < 0.05:

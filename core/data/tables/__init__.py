@@ -5,7 +5,7 @@ Every row is returned, or counted in a LeftOutWarning, or raises an InputError t
 
 from tunesemble.core.data.tables.columns import MAX_FIELD_CHARS, ROW_NUMBER, Columns, is_positional, locate
 from tunesemble.core.data.tables.reader import Source, read_chunks, read_header, source_name
-from tunesemble.core.data.tables.rows import LeftOutWarning
+from tunesemble.core.data.tables.rows import LeftOutWarning, counting_left_out
 
 __all__ = [
     "MAX_FIELD_CHARS",
@@ -13,6 +13,7 @@ __all__ = [
     "Columns",
     "LeftOutWarning",
     "Source",
+    "counting_left_out",
     "is_positional",
     "locate",
     "read_chunks",

@@ -6,6 +6,7 @@ them is part of one value. So a value whose lines each look like a row is not ta
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, tee
@@ -16,6 +17,8 @@ from tunesemble.core.data.tables.rows import TextFile, warn
 from tunesemble.core.errors import InputError
 
 SAMPLE_RECORDS = 2_000
+FEWEST_REPEATS = 3
+MOST_STRAY_PAIRS = 5  # more quotes than this do not pair up by chance
 AS_TEXT = "If quotes in this file are just text, set `quotes: false` (--no-quotes)."
 
 
@@ -85,17 +88,31 @@ def _doubt_in_columns(text: TextFile, header: Header) -> _Record | None:
     needed = min(width, max((len(r.cells) for r in sample), default=width)) - 1
     is_spaced = any(count_delimiters(r.lines[0], delimiter) < len(r.cells) - 1 for r in sample)
     may_end_blank = not sample or any(not r.cells[-1] for r in sample)
-    shapes = [{_shape(r.cells[i]) for r in sample if len(r.cells) > i} - {""} for i in range(width)]
+    shapes = [Counter(_shape(r.cells[i]) for r in sample if len(r.cells) > i) for i in range(width)]
+    # In a column whose every value recurs, as labels do, another row would hold no more words than these.
+    most_words = {
+        i: max(len(shape.split()) for shape in known)
+        for i, known in enumerate(shapes)
+        if any(known) and min(known.values()) >= FEWEST_REPEATS
+    }
 
     def is_row(line: str) -> bool:
         line = line if may_end_blank else line.rstrip(f"\n {delimiter}")
         return (line.count(delimiter) if is_spaced else count_delimiters(line, delimiter)) >= needed
 
+    def has_prose_for_labels(rows: list[str]) -> bool:
+        """In all but one, which holds the record's real label."""
+        table = [row.split(delimiter) for row in rows]
+        return any(
+            sum(len(cells) == width and len(cells[i].split()) > most for cells in table) >= len(rows) - 1
+            for i, most in most_words.items()
+        )
+
     def has_known_values(rows: list[str]) -> bool:
         """Whether in some column they hold what other rows do, such as labels or numbers."""
         columns = zip(*(row.split(delimiter) for row in rows), strict=False)
         return any(
-            fmean(_shape(cell) in known for cell in cells) > 0.5
+            fmean(bool(cell.strip()) and _shape(cell) in known for cell in cells) > 0.5
             for cells, known in zip(columns, shapes, strict=False)
         )
 
@@ -112,7 +129,7 @@ def _doubt_in_columns(text: TextFile, header: Header) -> _Record | None:
             has_line_breaks = True
         elif has_known_values(rows):
             return record
-        else:
+        elif not has_prose_for_labels(rows):
             first_doubt = first_doubt or record
     # A file that certainly quotes line breaks elsewhere is trusted when only the delimiters are suspicious.
     return None if has_line_breaks else first_doubt
@@ -120,7 +137,7 @@ def _doubt_in_columns(text: TextFile, header: Header) -> _Record | None:
 
 def _doubt_in_one_column(text: TextFile, header: Header) -> _Record | None:
     """Any line could be a row, so the question is whether a CSV writer wrote the file."""
-    first_doubt, has_escapes, has_bare_marks = None, False, False
+    first_doubt, multiline, has_escapes, has_bare_marks = None, 0, False, False
     for record in _records(text, header):
         has_marks = any('"' in cell or "," in cell for cell in record.cells)
         if not record.lines[0].startswith('"'):
@@ -128,8 +145,9 @@ def _doubt_in_one_column(text: TextFile, header: Header) -> _Record | None:
         elif len(record.lines) == 1:
             has_escapes |= has_marks
         else:
-            first_doubt = first_doubt or record
-    return None if has_escapes and not has_bare_marks else first_doubt
+            first_doubt, multiline = first_doubt or record, multiline + 1
+    is_quoted = has_escapes or multiline > MOST_STRAY_PAIRS
+    return None if is_quoted and not has_bare_marks else first_doubt
 
 
 def _shape(cell: str) -> str:

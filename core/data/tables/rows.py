@@ -1,8 +1,10 @@
 """From a file's lines to chunks of rows, with a count of whatever is left out on the way."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import batched, islice
 from typing import NamedTuple, TextIO
 
@@ -15,6 +17,8 @@ HEAD_LINES = 100  # how far down a header, or a JSON key, is looked for
 LINES_SHOWN = 5
 
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
+
+_left_out: ContextVar[Counter[str]] = ContextVar("left_out")
 
 
 class LeftOutWarning(UserWarning):
@@ -46,6 +50,22 @@ def warn(message: str) -> None:
     warnings.warn(message, LeftOutWarning, stacklevel=2)
 
 
+@contextmanager
+def counting_left_out() -> Iterator[Counter[str]]:
+    """Yields the number of rows that are left out within the block, by reason."""
+    counts: Counter[str] = Counter()
+    token = _left_out.set(counts)
+    try:
+        yield counts
+    finally:
+        _left_out.reset(token)
+
+
+def count_left_out(reason: str, rows: int) -> None:
+    if rows:
+        _left_out.get(Counter())[reason] += rows
+
+
 def is_empty(cells: Iterable[str]) -> bool:
     return not any(map(str.strip, cells))
 
@@ -70,6 +90,8 @@ def data_rows(
             left_out["repeating the header"].append(line)
         else:
             yield Row(line, number, cells + [""] * (len(header) - len(cells)))
+    for reason, lines in left_out.items():
+        count_left_out(reason, len(lines))
     counts = [_count(lines, reason, unit) for reason, lines in left_out.items() if lines]
     if counts:
         warn(f"{name}: left out {'; '.join(counts)}.")

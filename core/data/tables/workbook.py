@@ -10,7 +10,7 @@ import pandas as pd
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.data.tables.columns import Columns
 from tunesemble.core.data.tables.header import Header, column_names, find_header, guess_header
-from tunesemble.core.data.tables.rows import HEAD_LINES, data_rows, is_empty, to_chunks, warn
+from tunesemble.core.data.tables.rows import HEAD_LINES, count_left_out, data_rows, is_empty, to_chunks, warn
 from tunesemble.core.errors import InputError, nearest
 
 
@@ -66,6 +66,7 @@ class WorkbookTable:
         if others := [
             f"{other.name!r} ({len(other.rows):,} rows)" for other in self.sheets if other != sheet
         ]:
+            count_left_out("in other sheets", sum(len(other.rows) for other in self.sheets if other != sheet))
             warn(
                 f"{self.name}: read the sheet {sheet.name!r}, and left out those without its columns: "
                 f"{', '.join(others)}."

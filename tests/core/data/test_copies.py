@@ -155,3 +155,8 @@ def test_on_labels_of_pure_noise_the_holdouts_interval_covers_chance(case):
 @pytest.mark.parametrize("case", ["copies", "edits", "rare classes"])
 def test_under_the_first_releases_split_it_does_not(case):
     assert not any(covers_chance(case, seed, rules=1) for seed in range(2))
+
+
+@pytest.mark.parametrize("link", ["example.com/p/7", "youtu.be/x7", "ftp://a.b/7", "[link](http://a.b/7)"])
+def test_links_of_any_form_make_no_new_example(groups, link):
+    assert groups(["so good", f"so good {link}", "so good and/or cheap"]) == 2

@@ -23,6 +23,14 @@ def prepare_one(frames, split=None, **keys):
     return prepare({"t": source}, split or Split(), frames).tasks["t"]
 
 
+def test_lines_that_are_not_rows_are_counted_in_the_facts(tmp_path):
+    path = tmp_path / "train.csv"
+    path.write_text("Tickets\n" + table().to_csv(index=False) + ",\n,\ntext,label\n")
+    with pytest.warns(UserWarning, match="left out"):
+        data = prepare_one({}, train=str(path))
+    assert data.facts["left_out"] == {"train": {"above the header": 1, "empty": 2, "repeating the header": 1}}
+
+
 def test_defaults_of_a_task():
     source = parse(TaskSource, KEYS)
     assert (source.text, source.metric) == (("text",), "accuracy")
@@ -92,6 +100,8 @@ def test_facts_and_the_test_file(tmp_path):
         "skipped_marks": {},
         "set_aside": {"holdout": 0},
         "dropped": [],
+        "not_measured": {},
+        "left_out": {},
         "skipped_lines": {"train": [32, 33]},
     }
     assert data.test["text_a"].tolist() == test["text"].tolist()

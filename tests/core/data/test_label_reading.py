@@ -30,6 +30,9 @@ def read(labels, dev=None, rules=2, **keys):
         (["a", "b"] * 20, "-", "classification"),
         (["a", "b"] * 20, "NA", "classification"),
         (["a", "b"], "?", "classification"),
+        (["a", "b"], ".", "classification"),
+        (["a", "b"], "Unlabeled", "classification"),
+        (["a", "b"] * 20, "unknown", "classification"),
         ([0, 1, 2], "-1", "classification"),
         ([0, 1] * 20, "-1.0", "classification"),
         ([0.5, 2, 4], "-999", "regression"),
@@ -54,6 +57,9 @@ def test_an_ambiguous_mark_is_settled_either_way_by_missing(others, mark, kind):
         ["spam", "-"],
         ["EU", "NA", "APAC"],
         ["none", "racism", "sexism"],
+        ["yes", "no", "unknown"],
+        [".", ",", "?", "O"],
+        ["LOC:city", "LOC:other", "NUM:other"],
         ["Sci/Tech", "World", "Sports"],
         ["Food, drink", "Health, beauty", "Toys"],
         ["billing|refund", "billing|other", "repair|other", "billing"],
@@ -79,6 +85,10 @@ def test_ordinary_classes_need_no_key(labels):
         ["1", "2", "1,2"],
         ["0", "1", "2", "1,0", "2,0"],
         ["3", "3,0", "0,1,2", "0", "1", "2"],
+        ["1", "2", "0,1,2"],
+        ["1;2", "3;0"],
+        ["1, 2", "3, 0"],
+        ["a", "b", "a、b"],
         ["a", "b", "a#b"],
         ["a; b", "b; c", "a; c"],
         ["a", "b", "c", "a b", "b c"],
@@ -100,6 +110,11 @@ def test_a_mark_that_was_a_class_in_training_is_one_in_every_file(rules):
     task = read(["None", 1, 2, "many"], rules=rules).task
     examples, skipped, unknown = read_labelled(table(["None", 1, 2]), task)
     assert (len(examples), skipped, unknown) == (120, 0, 0)
+
+
+def test_a_tenth_of_ratings_may_be_missing_without_a_key():
+    data = read([1, 2, 3] * 3 + ["NA"])
+    assert (data.task.classes, data.skipped) == (("1", "2", "3"), 12)
 
 
 def test_dev_is_read_as_train_was():

@@ -94,6 +94,18 @@ def test_letters_with_commas_and_line_breaks_need_no_option(read, names):
     assert read(table.to_csv(index=False), *names) == table.values.tolist()
 
 
+def test_one_column_of_texts_that_all_have_line_breaks(read):
+    table = pd.DataFrame({"text": [f"Title {n}\nGood, mostly." for n in range(8)]})
+    assert read(table.to_csv(index=False), "text") == table.values.tolist()
+
+
+@pytest.mark.parametrize("names", [["text", "label"], ["label", "text"]])
+def test_lines_with_prose_where_the_label_belongs_are_no_rows(read, names):
+    texts = ["It was 1,200 last year\nand is 3,400 this year", *(f"review {n}" for n in range(9))]
+    table = pd.DataFrame({"text": texts, "label": ["good", "bad"] * 5})[names]
+    assert read(table.to_csv(index=False), *names) == table.values.tolist()
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -359,3 +359,8 @@ def test_no_file_is_overwritten(data):
 def test_the_glue_example_is_a_valid_study():
     study, _ = load_study(Path(__file__).parents[3] / "examples" / "glue.yaml")
     assert study.tasks["stsb"].train == "hf://datasets/nyu-mll/glue/stsb/train-00000-of-00001.parquet"
+
+
+def test_scores_with_decimal_commas_are_not_taken_for_lists(data):
+    save(data / "wine.csv", {"text": texts(), "rating": cycle("1,2", "3,4", "2,8", "4,2", "3", "2")}, sep=";")
+    assert [task.kind for task in proposed(data).tasks.values()] == ["regression"]
