@@ -7,6 +7,9 @@ import pytest
 from filelock import FileLock
 from support.studies import make_encoder, write_study
 
+from tunesemble.core.garbage import collect_rarely
+
+collect_rarely()
 # The models here are too small to gain from threads, which on a busy machine only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

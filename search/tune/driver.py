@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import DEFAULT, patch
 
 import ray
 
@@ -23,6 +25,12 @@ from tunesemble.search.space import Space
 from tunesemble.search.tune.launch import NOTES, RAY_STARTING, VERDICT, Verdict, cluster_address, end_session
 from tunesemble.search.tune.local_ray import private_home
 from tunesemble.search.tune.tuning import run_tune
+
+# `ray.init` has no option to leave out the autoscaler, the log forwarder and the dashboard's server. A search
+# on one machine uses none of them, and each is a Python process that imports Ray.
+UNUSED_SERVICES: dict[str, Any] = dict.fromkeys(
+    ["start_monitor", "start_log_monitor", "start_api_server"], DEFAULT
+)
 
 
 def _has_apple_gpu() -> bool:
@@ -47,7 +55,12 @@ def _starting(scratch: Path) -> Iterator[None]:
 
 def _start_local_ray(scratch: Path) -> Node:
     apple = _has_apple_gpu()
-    with _starting(scratch), private_home(scratch / "home") as real_home:
+    with (
+        _starting(scratch),
+        private_home(scratch / "home") as real_home,
+        # With `create`, a Ray that has renamed one of them only starts more slowly.
+        patch.multiple("ray._private.node.Node", create=True, **UNUSED_SERVICES),
+    ):
         ray.init(
             address="local",
             num_gpus=1 if apple else None,

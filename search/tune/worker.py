@@ -8,6 +8,7 @@ import ray
 from ray import tune
 
 from tunesemble.core.errors import InputError
+from tunesemble.core.garbage import freeze_imports
 from tunesemble.core.store.records import Checkpoint
 from tunesemble.core.store.storage import StorageError
 from tunesemble.search.cluster.nodes import open_on_this_node
@@ -19,6 +20,7 @@ def _train(config: dict[str, Any]) -> Generator[Checkpoint, None, None]:
     from tunesemble.core.hardware import best_device
     from tunesemble.core.training.trial import run_trial
 
+    freeze_imports()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

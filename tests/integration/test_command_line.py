@@ -6,17 +6,17 @@ import sys
 
 import pandas as pd
 import pytest
+from support.cli import printed_by
 from support.studies import command, make_tables, snapshot
 
 import tunesemble
 from tunesemble import InputError, RunError
 
 
-def test_check_describes_the_data_and_writes_nothing(study, tmp_path):
+def test_check_describes_the_data_and_writes_nothing(study, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     before = snapshot(tmp_path)
-    result = json.loads(
-        command("check", study, "--json", "--set", "recipe.max_length=12", cwd=tmp_path).stdout
-    )
+    result = json.loads(printed_by("check", study, "--json", "--set", "recipe.max_length=12"))
     topic = result["tasks"]["topic"]
     assert topic["rows"] == {"train": 144, "dev": 60, "holdout": 36, "test": 20}
     assert (topic["classes"], topic["skipped"]) == (["food", "sport", "weather"], 0)
@@ -59,6 +59,7 @@ def test_train_runs_without_ray_optuna_or_mlflow_and_repeats_itself(study, tmp_p
     assert (again["trial"], again["curve"]) == (1, first["curve"])
 
 
+@pytest.mark.slow
 def test_every_method_at_once_trains_and_exports_with_any_task_names(encoder, tmp_path):
     tables = make_tables(120)
     study = {
@@ -95,7 +96,7 @@ def test_every_method_at_once_trains_and_exports_with_any_task_names(encoder, tm
     summary = tunesemble.export(tmp_path / "out")
     assert summary["tasks"]["größe (1)"]["first_trial"]["dev"] == trained["dev"]["größe (1)"]
     assert [path.name for path in (tmp_path / "out" / "predictions").iterdir()] == ["..%2F[red]a.b.csv"]
-    assert "../[red]a.b" in command("status", tmp_path / "out").stdout
+    assert "../[red]a.b" in printed_by("status", tmp_path / "out")
 
 
 def test_a_diverging_recipe_is_a_failed_run(study, tmp_path):

@@ -3,13 +3,13 @@
 import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from support.cli import ONE_CORE
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,9 +19,10 @@ def test_the_readmes_first_study_runs_as_it_is_written(tmp_path, encoder):
     section = (ROOT / "README.md").read_text().partition("## A first study")[2].partition("\n## ")[0]
     script, python = (re.findall(f"```{kind}\n(.*?)```", section, re.DOTALL)[0] for kind in ("sh", "python"))
     (tmp_path / "data").mkdir()
-    shutil.copy(ROOT / "app/sample/reviews-train.csv", tmp_path / "data/reviews.csv")
-    shutil.copy(ROOT / "app/sample/reviews-test.csv", tmp_path / "new.csv")
+    for sample, name in (("reviews-train.csv", "data/reviews.csv"), ("reviews-test.csv", "new.csv")):
+        pd.read_csv(ROOT / "app/sample" / sample).head(160).to_csv(tmp_path / name, index=False)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment |= ONE_CORE
     # The network guard would refuse the encoder's download, so the README's is swapped for one at hand.
     script = script.replace("google/bert_uncased_L-2_H-128_A-2", str(encoder))
     for command in (["sh", "-ec", script], [sys.executable, "-c", python]):

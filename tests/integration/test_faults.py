@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+from support.cli import ONE_CORE
 from support.faults import Running, assert_recorded_once, essence, open_folder, search_without_ray
 from support.studies import command, write_study
 
@@ -14,9 +15,6 @@ from tunesemble.core.store.stored_model import StoredModel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits another process's files")
 
-# Trials then run one after another, so that their order is that of the undisturbed search.
-ONE_CORE = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
-
 
 class Ordeal:
     def __init__(self, study, out):
@@ -25,6 +23,7 @@ class Ordeal:
     def start(self):
         self.note_checkpoints()
         self.old_drafts = set(self.out.glob(".partial-*"))
+        # One core, so that the order of trials is that of the undisturbed search.
         return Running("run", self.study, "--out", self.out, **ONE_CORE)
 
     def records(self):

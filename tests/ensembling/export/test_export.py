@@ -17,6 +17,7 @@ import psutil
 import pytest
 import requests
 from scipy.stats import pearsonr
+from support.cli import printed_by
 from support.studies import command, make_tables, snapshot
 
 import tunesemble
@@ -74,7 +75,7 @@ def test_only_checkpoints_with_weights_and_that_task_are_candidates(finished_cop
 
 def test_ensembling_again_needs_no_sealed_row_and_shows_every_combiner(finished_copy):
     shutil.rmtree(finished_copy / "sealed")
-    printed = command("ensemble", finished_copy, "--combiner", "majority_vote", "--max-members", 3).stdout
+    printed = printed_by("ensemble", finished_copy, "--combiner", "majority_vote", "--max-members", 3)
     assert all(name in printed for name in tunesemble.ensembling.COMBINERS)
     assert "majority_vote was asked for" in printed and "rows a second" in printed
     assert len(read_json(finished_copy / "ensemble.json")["tasks"]["topic"]["members"]) == 3
@@ -130,7 +131,7 @@ def test_predict_and_evaluate_from_the_command_line(finished, tmp_path):
     assert predicted["id"].tolist() == table["id"].tolist()
     assert predicted.filter(like="probability").sum(axis=1).tolist() == pytest.approx([1] * 60)
     result = json.loads(
-        command("evaluate", finished / "export", tmp_path / "rows.csv", "--task", "topic", "--json").stdout
+        printed_by("evaluate", finished / "export", tmp_path / "rows.csv", "--task", "topic", "--json")
     )
     assert (result["metric"], result["rows"]) == ("accuracy", 60)
     assert (
@@ -264,7 +265,7 @@ def test_distilling_needs_no_holdout_text_and_follows_the_teacher(finished_copy)
     for path in finished_copy.glob("data/*-train.parquet"):
         rows = pd.read_parquet(path)
         rows.assign(label=rows["label"].to_numpy()[::-1]).to_parquet(path, index=False)
-    printed = command("distill", finished_copy, "--set", "recipe.epochs=12").stdout
+    printed = printed_by("distill", finished_copy, "--set", "recipe.epochs=12")
     assert "opened 2 times" in printed and "faster" in printed
     assert (finished_copy / "distilled" / "members" / "student.safetensors").read_bytes() == weights
     assert (finished_copy / "distilled" / "MLmodel").is_file()

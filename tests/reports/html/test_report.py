@@ -19,6 +19,7 @@ from support.made_up_study import add_trials, finish, random_recipes, start, tab
 
 from tunesemble.core.config.dimensions import Choices, Range
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.ownership import rewriting
 from tunesemble.reports.html import answer_search, answer_settings, answer_trust, page
 from tunesemble.reports.html.evidence import Evidence
 from tunesemble.reports.html.importance import importance
@@ -134,8 +135,8 @@ def test_each_stage_of_a_study(bucket, no_plots):
 
 def test_tables_of_an_earlier_report_go(tmp_path, no_plots):
     folder = start(tmp_path)
-    folder.storage.write("report/old é.csv", b"")
-    folder.storage.write("report.html", b'<a href="report/old%20%C3%A9.csv">')
+    with rewriting(folder.storage, "report") as draft:
+        (draft / "old é.csv").write_text("a\n")
     assert Report(folder).links == ["report/rows.csv"]
     assert folder.storage.list("report") == ["rows.csv"]
 

@@ -1,5 +1,7 @@
 """Loaded by every Python process that the tests start: it refuses and logs any address off this machine."""
 
+import atexit
+import gc
 import ipaddress
 import os
 import socket
@@ -31,3 +33,6 @@ def audit(event, arguments):
 
 
 sys.addaudithook(audit)
+# As in core/garbage.py, for Ray's and MLflow's own processes too. Most of them do little but import.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
