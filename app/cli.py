@@ -27,6 +27,7 @@ from tunesemble.cli_options import (
     Task,
 )
 from tunesemble.core.errors import InputError, RunError
+from tunesemble.core.garbage import collect_rarely
 
 app = typer.Typer(
     help="Search hyperparameters for fine-tuning BERT on your text tasks, and export the best ensemble.",
@@ -211,6 +212,7 @@ def _warn_once(text: str) -> None:
 
 
 def main() -> None:
+    collect_rarely()
     warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
     # A scheduler's SIGTERM is handled like Ctrl-C, for which typer exits with 130.
     for number in (signal.SIGINT, signal.SIGTERM):

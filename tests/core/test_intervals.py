@@ -37,6 +37,7 @@ def test_copies_within_a_group_add_no_confidence(metric):
     assert ungrouped.high - ungrouped.low < 0.6 * (once.high - once.low)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_intervals_cover_the_truth(metric):
     """A coarse check. benchmarks/coverage.py measures the rate to within a point or two."""

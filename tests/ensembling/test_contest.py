@@ -25,6 +25,7 @@ def noise(models, rows, seed=0):
     return random.random((models, rows)), random.permutation(rows) % 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("metric", "chance"), [("accuracy", 0.5), ("pearson", 0.0)])
 def test_pure_noise_scores_chance_out_of_fold_and_far_more_in_sample(metric, chance):
     ensembles = [fit(*noise(300, 200, seed), metric) for seed in range(5)]
@@ -145,6 +146,7 @@ def test_a_threshold_is_not_scored_on_the_rows_that_chose_it():
     assert contest["best_single"]["in_sample"] > 0.5
 
 
+@pytest.mark.slow
 def test_groups_stop_copies_of_a_row_from_leaking():
     predictions, labels = noise(200, 30)
     copies = predictions.repeat(8, axis=1), labels.repeat(8)

@@ -34,6 +34,7 @@ def stand_in(task, seed):
     return table.set_axis([*task["text"], task["label"], task.get("id", "id")], axis="columns")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: str(path.relative_to(EXAMPLES)))
 def test_an_example_study_passes_check(path, encoder, tmp_path):
     tasks = YAML(typ="safe").load(path)["tasks"]

@@ -59,6 +59,7 @@ def test_rows_of_a_new_class_count_as_wrong(old):
     assert result["score"] == pytest.approx(right.mean())
 
 
+@pytest.mark.slow
 def test_the_study_keeps_its_split_and_labels_but_refuses_other_data(old):
     def check(out="study", **changes):
         return tunesemble.check(old / "study.yaml", out=old / out, set=changes)["tasks"]
@@ -77,6 +78,7 @@ def test_the_study_keeps_its_split_and_labels_but_refuses_other_data(old):
         check()
 
 
+@pytest.mark.slow
 def test_the_study_reports_and_exports_without_opening_the_holdout_again(old):
     released = json.loads((old / "study/summary.json").read_text())
     assert tunesemble.status(old / "study")["trials"]["complete"] == 2

@@ -99,6 +99,7 @@ def differ(first, second):
     return first.shape != second.shape or (first - second).abs().mean() > 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "context"),
     [(key, context) for key, (_, contexts) in CHANGES.items() for context in contexts],

@@ -67,6 +67,7 @@ def test_no_example_or_group_crosses_a_split_in_any_task(seed):
         assert sum(sizes(data)) + sum(drop["rows"] for drop in data.facts["dropped"]) == given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_the_order_of_rows_and_tasks_changes_nothing(seed):
     tasks, split, frames = tangled_study(seed)
@@ -78,6 +79,7 @@ def test_the_order_of_rows_and_tasks_changes_nothing(seed):
             pd.testing.assert_frame_equal(getattr(after[name], role), getattr(before, role))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_relabelling_the_holdout_changes_nothing_else(seed, monkeypatch):
     monkeypatch.setattr(splits, "AUTO_CAP_ROWS", 10)
@@ -175,6 +177,7 @@ def test_holdout_rows_of_a_class_that_train_lacks_stay_and_are_counted():
     assert (data.facts["unknown_classes"], data.facts["dropped"]) == (1, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_tasks_that_share_a_file_each_get_their_share_of_a_rare_class(seed):
     rng = random.Random(seed)

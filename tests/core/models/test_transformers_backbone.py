@@ -119,6 +119,7 @@ def test_the_passes_of_a_step_share_their_dropout_and_steps_do_not(folders, fami
     assert {m.p for m in learner.model.encoder.modules() if isinstance(m, torch.nn.Dropout)} == {0.3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "precision"), [("modernbert", "bfloat16"), ("mpnet", "float16"), ("deberta-v2", "float32")]
 )
@@ -148,6 +149,7 @@ def test_a_decoder_is_refused(tmp_path):
         find_pretrained(str(make_family(tmp_path, "gpt2")))
 
 
+@pytest.mark.slow
 def test_an_export_learns_and_then_needs_neither_the_encoder_nor_its_path(folders, tmp_path):
     encoder = shutil.copytree(folders["modernbert"], tmp_path / "private")
     recipe = {"tasks": ["topic"], "epochs": 4, "learning_rate": 5e-3, "pooling": "mean"}

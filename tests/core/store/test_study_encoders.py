@@ -131,6 +131,7 @@ def test_a_gated_encoder_gives_the_hubs_words_and_the_remedy(hub):
         find_pretrained(NAME)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["model.safetensors", "vocab.txt", "tokenizer_config.json"])
 def test_a_changed_folder_stops_the_study_until_it_is_restored(encoder, retrained, tmp_path, file):
     own = shutil.copytree(encoder, tmp_path / "own")

@@ -13,6 +13,7 @@ def operations(trainer):
     return sum(event.flops for event in counter.events() if event.name.endswith("mm"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [

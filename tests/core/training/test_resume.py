@@ -44,6 +44,7 @@ def by_parameter(trainer):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_trial_goes_on_across_every_pair_of_precisions(encoder, tmp_path, recipe):
     values = RECIPES[recipe] | {"sampling": "round_robin"}

@@ -123,6 +123,7 @@ def test_steps_match_transformers_with_adamw(bert, values):
         assert (ours - theirs).norm() < 2e-3 * theirs.norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_every_precision_learns(encoder, precision):
     settings = {"tasks": ["topic"], "epochs": 14, "batch_size": 16, "learning_rate": 3e-3}
@@ -144,6 +145,7 @@ def test_half_precision_gradients_are_near_those_of_float32(bert, precision, tol
         assert (half[name] - full[name]).norm() < tolerance * full[name].norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [
@@ -194,6 +196,7 @@ def test_the_update_for_mps_clips_weighs_and_skips_alike(bert, monkeypatch):
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", COMPOSED)
 def test_a_resumed_trial_ends_bit_for_bit_like_an_unbroken_one(bert, values, tmp_path):
     """The tasks' running means part only after ten batches each, hence the long start."""
@@ -256,6 +259,7 @@ def moved(task, offset, unit=1):
     return task.model_copy(update=moments | {"std": unit * task.std})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["labels", "targets"])
 @pytest.mark.parametrize(
     ("values", "unit"),

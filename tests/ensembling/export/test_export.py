@@ -284,6 +284,7 @@ def test_rows_of_one_group_get_a_score_whose_unbounded_gain_is_null(finished):
     assert result["against"]["gain"] == {"score": 0, "low": None, "high": None}
 
 
+@pytest.mark.slow
 def test_a_second_export_follows_new_trials_and_ids_and_spares_the_users_files(encoder, tmp_path):
     """The first recipe's cosine stays below 1 whatever the labels, which a correlation cannot see."""
     rows, out = (

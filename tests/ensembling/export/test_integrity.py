@@ -76,6 +76,7 @@ def test_the_first_releases_export_is_checked(released, pattern, old, new):
         tunesemble.load(released).predict(["bread"], "topic")
 
 
+@pytest.mark.slow
 def test_exporting_over_the_first_releases_files_keeps_the_users_and_a_loaded_model(released):
     notes = ["export/NOTES.md", "export/code/tunesemble/core/mine.py", "report/a.csv", "predictions/a.csv"]
     for name in notes:
@@ -113,6 +114,7 @@ def test_a_model_loaded_from_a_bucket_outlives_the_next_export(export, tmp_path)
     assert predict_all(model) == predict_all(tunesemble.load(export))
 
 
+@pytest.mark.slow
 def test_a_studys_damaged_files_say_what_to_delete_and_are_then_remade(encoder, tmp_path):
     out, rows = tmp_path / "out", make_tables(100)["topic"]
     task = {"kind": "classification", "text": "text", "label": "label", "train": rows}

@@ -13,6 +13,7 @@ from tunesemble.ensembling.export.writing import MEAN_TOLERANCE, export_selectio
 from tunesemble.ensembling.selection import choose
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_an_export_predicts_alike_on_a_plain_cpu(study, tmp_path, monkeypatch, precision):
     changes = {"recipe.precision": precision, "recipe.tasks": ["topic"], "recipe.learning_rate": 3e-3}

@@ -250,6 +250,7 @@ def test_ten_tasks_and_thousands_of_classes(bucket, no_plots):
     assert len(report.html) < 200_000
 
 
+@pytest.mark.slow
 def test_a_thousand_trials_make_a_small_page(tmp_path):
     folder = add_trials(
         start(tmp_path, {"topic": task(table(["a", "b"]))}), random_recipes(1), steps=[0.5, 1]

@@ -193,6 +193,7 @@ def test_a_parcel_gives_the_same_splits_from_files_and_dataframes(study, tmp_pat
         assert there.dataset.tasks[name].fingerprint == data.fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("difference", ["not a study", "another study", "more trials"])
 def test_a_pull_overwrites_nothing_else(plan, study, tmp_path, difference):
     with plan.opened([], searching=False):
