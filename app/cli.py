@@ -158,6 +158,9 @@ def predict(
     submission: Annotated[
         str | None, typer.Option(help="Write the CS224N format instead: sst, para or sts.")
     ] = None,
+    abstain_below: Annotated[
+        float, typer.Option(metavar="P", help="Leave a prediction blank if its probability is under P.")
+    ] = 0.0,
     encoding: Encoding = "utf-8",
     header: Header = None,
     quotes: Quotes = None,
@@ -170,6 +173,7 @@ def predict(
         task,
         out=out,
         submission=submission,
+        abstain_below=abstain_below,
         encoding=encoding,
         header=header,
         quotes=quotes,

@@ -133,7 +133,10 @@ def test_a_threshold_finds_a_rare_class():
     np.testing.assert_array_equal(
         decided, probabilities[:, 1] > ensemble.calibration.move(ensemble.threshold)
     )
-    assert METRICS["matthews"].score(probabilities[300:], labels[300:]) == 0
+    assert (
+        METRICS["matthews"].score(ensemble.blend.apply(np.stack([1 - predictions, predictions], -1)), labels)
+        == 0
+    )
     assert METRICS["matthews"].score(ensemble.scorable(probabilities[300:]), labels[300:]) > 0.8
     assert ensemble.contest["dev"]["score"] > 0.8
 

@@ -33,7 +33,8 @@ def no_plots_or_tracking(monkeypatch):
 
 def study_of(encoder, rows=ROWS, **keys):
     recipe = {"encoder": str(encoder), "epochs": 2, "batch_size": 32}
-    return {"tasks": {"t": task(rows, **keys)}, "recipe": recipe, "search": {"checkpoints": 1}}
+    sections = {"recipe": recipe, "search": {"checkpoints": 1}, "ensemble": {"learn_dev": False}}
+    return {"tasks": {"t": task(rows, **keys)}, **sections}
 
 
 def accuracy_on_holdout(out):

@@ -181,6 +181,9 @@ def test_a_trial_that_takes_a_deleted_ones_number_gets_a_run_of_its_own(study, m
     catch_up(folder)
     twins = client.search_runs([runs["trial-0002"].info.experiment_id], "run_name = 'trial-0002'")
     assert sorted(run.data.params["seed"] for run in twins) == ["2", "7"]
+    (old,) = (run for run in twins if run.data.params["seed"] == "2")
+    models = client.search_logged_models([old.info.experiment_id], f"source_run_id = '{old.info.run_id}'")
+    assert {model.tags["location"] for model in models} == {"its trial was deleted"}
 
 
 WATCHING_IMPORTS = """
