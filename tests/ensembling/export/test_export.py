@@ -286,14 +286,15 @@ def test_rows_of_one_group_get_a_score_whose_unbounded_gain_is_null(finished):
 
 @pytest.mark.slow
 def test_a_second_export_follows_new_trials_and_ids_and_spares_the_users_files(encoder, tmp_path):
-    """The first recipe's cosine stays below 1 whatever the labels, which a correlation cannot see."""
+    """The first recipe's cosine need not be centred on the labels, which a correlation cannot see."""
     rows, out = (
         make_tables()["score"].assign(label=lambda table: 1000 + 50 * table["label"]),
         tmp_path / "out",
     )
     task = {"kind": "regression", "text": ["first", "second"], "label": "label", "train": rows, "test": rows}
     study = {"tasks": {"t": task}, "recipe": {"encoder": encoder}, "search": {"checkpoints": 1}}
-    tunesemble.train(study, out=out, set={"recipe.pairs": "cosine", "recipe.loss_scaling": "none"})
+    study["ensemble"] = {"learn_dev": False}
+    tunesemble.train(study, out=out, set={"recipe.pairs": "cosine", "recipe.epochs": 1})
     tunesemble.export(out)
     dev = rows.iloc[pd.read_parquet(out / "data/0-dev.parquet")["id"].astype(int) - 1]
     assert tunesemble.predict(out, dev)["prediction"].mean() == pytest.approx(dev["label"].mean())
@@ -310,12 +311,14 @@ def test_a_second_export_follows_new_trials_and_ids_and_spares_the_users_files(e
     assert [path.read_text() for path in own] == ["mine", "mine"]
 
 
-def test_evaluate_counts_a_rare_unknown_class(finished):
+def test_evaluate_counts_a_rare_unknown_class_as_wrong(finished):
     rows = FRESH["topic"].copy()
     rows.loc[0, "label"] = "never seen"
     result = tunesemble.evaluate(finished, rows, "topic")
-    assert (result["rows"], result["unknown_classes"]) == (59, 1)
-    assert result["score"] == tunesemble.evaluate(finished, rows[1:], "topic")["score"]
+    assert (result["rows"], result["unknown_classes"]) == (60, 1)
+    assert result["score"] == pytest.approx(
+        tunesemble.evaluate(finished, rows[1:], "topic")["score"] * 59 / 60
+    )
 
 
 def test_a_long_text_in_place_of_a_file_is_a_message(finished):
