@@ -13,10 +13,15 @@ STUDY := examples/cs224n.yaml
 HEAVY_MODULES := matplotlib.figure, mlflow.pyfunc, mlflow.store.tracking.sqlalchemy_store, optuna, \
 	pandas, pyarrow.parquet, ray.dashboard.agent, ray.dashboard.head, ray.tune, scipy.stats, sympy, torch, typer
 MINILM := sentence-transformers/all-MiniLM-L6-v2
+SUITE ?= examples/data/suite
+SUITE_SETS ?= banking banking-10 emotion:macro_f1 emotion-300:macro_f1 irony:macro_f1
+SUITE_AUTO_SETS ?= banking banking-10 emotion:macro_f1
+# AutoGluon MultiModal needs a scikit-image that has no build for 3.14.
+AUTOGLUON_PYTHON ?= 3.13
 # Without cached bytecode, each of a search's processes would spend most of its start compiling libraries.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick bench lint format constraints
+.PHONY: install demo test test-quick bench bench-suite lint format constraints
 
 install: $(VENV)/linked $(VENV)/compiled
 
@@ -44,6 +49,26 @@ build/peer/bin/python: | $(UV)
 	$(UV) venv --quiet build/peer
 	$(UV) pip install --quiet --python $@ autogluon.core==1.6.3
 	$(UV) pip install --quiet --python $@ --no-deps --editable .
+
+# Needs a folder for each set in $(SUITE), and about three hours of a quiet machine.
+bench-suite: install build/setfit/compiled build/autogluon/compiled
+	$(BIN)/python benchmarks/suite.py $(SUITE) --sets $(SUITE_SETS) --refit \
+		--stages baselines product setfit autogluon quarter
+	$(BIN)/python benchmarks/suite.py $(SUITE) --sets $(SUITE_AUTO_SETS) --refit \
+		--stages product table --encoder auto --seconds 1200
+
+# The import caches a peer's bytecode, which would otherwise be compiled in its measured time.
+build/setfit/compiled: | $(UV)
+	$(UV) venv --quiet --clear $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python setfit==1.2.0
+	$(@D)/bin/python -c 'import setfit'
+	touch $@
+
+build/autogluon/compiled: | $(UV)
+	$(UV) venv --quiet --clear --python $(AUTOGLUON_PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python autogluon.multimodal==1.6.3
+	$(@D)/bin/python -c 'import autogluon.multimodal'
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

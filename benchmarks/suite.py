@@ -5,12 +5,12 @@
 Each set is a folder with train.csv and test.csv, whose columns are `text` and `label`. The test file is read
 only once a model is finished. Each result is merged into the results file as soon as it is measured.
 
-    baselines   logistic regression on TF-IDF, and on the encoder's frozen embeddings
+    baselines   logistic regression on TF-IDF, and on frozen embeddings
     product     `init`, then `run` for --seconds, then `evaluate` and `predict`, each in its own process
     setfit      SetFit, as set up in suite_peers.py
     autogluon   AutoGluon MultiModal, likewise
     quarter     the product again, with a quarter of the time that each peer took, and that peer's encoder
-    table       prints the results as Markdown
+    table       prints all the results so far as Markdown
 """
 
 import argparse
@@ -28,16 +28,20 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from huggingface_hub import snapshot_download
 from sklearn.metrics import accuracy_score, f1_score
+from suite_baselines import predict_baselines
+from suite_tables import PEER_NAMES, tables
 
 from tunesemble.core.data.examples import read_labelled
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.stored_model import StoredModel
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).absolute().parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 METRICS = {"accuracy": accuracy_score, "macro_f1": partial(f1_score, average="macro")}
 BINS = 10
+ENCODER_FILES = ["*.json", "*.txt", "*.model", "*.safetensors"]
 
 # A stage yields each result with its name, and again under the same name whenever it has more of it.
 Results = Iterator[tuple[str, dict]]
@@ -168,7 +172,54 @@ def product(data: DataSet, options: argparse.Namespace) -> Results:
         yield name, result
 
 
-STAGES = {"product": product}
+def baselines(data: DataSet, options: argparse.Namespace) -> Results:
+    train, texts = read_table(data.train), read_table(data.test)["text"]
+    for name, predictions in predict_baselines(train, texts, data.metric, options.peer_encoder):
+        yield name, {"test": data.score(predictions)}
+
+
+def run_peer(peer: str, data: DataSet, options: argparse.Namespace) -> Results:
+    work = new_folder(options.out, data, peer)
+    python = options.environments.absolute() / peer / "bin" / "python"
+    # The download is not timed, and after it a peer has no need of a network.
+    encoder = snapshot_download(options.peer_encoder, allow_patterns=ENCODER_FILES)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+    command = [python, HERE / "suite_peers.py", peer, encoder, data.metric, data.train, data.test]
+    started = time.time()
+    subprocess.run(command, cwd=work, env=environment, check=True, stdout=sys.stderr)
+    output = json.loads((work / "peer.json").read_text())
+    result = {
+        "version": output["version"],
+        "encoder": options.peer_encoder,
+        "cores": os.cpu_count(),
+        "seconds": round(output["trained"] - started, 1),
+        "test": data.score(output["predictions"]),
+    }
+    yield peer, result
+
+
+def quarter(data: DataSet, options: argparse.Namespace) -> Results:
+    measured = read_results(options.results).get(data.folder.name, {})
+    for peer in PEER_NAMES:
+        if peer not in measured:
+            print(f"{data.folder.name} has no result of {peer} to compare with.", file=sys.stderr)
+            continue
+        theirs = measured[peer][peer]
+        for ours in run_product(data, theirs["encoder"], max(1, int(theirs["seconds"] / 4)), options):
+            # A run can overshoot its budget, so the score and the time are judged apart.
+            verdict = {
+                "reached": ours["test"] >= theirs["test"],
+                "in_time": ours["seconds"] <= theirs["seconds"] / 4,
+            }
+            yield peer, ours | verdict | {"peer": theirs}
+
+
+STAGES = {
+    "baselines": baselines,
+    "product": product,
+    **{peer: partial(run_peer, peer) for peer in PEER_NAMES},
+    "quarter": quarter,
+}
 
 
 def choose_sets(options: argparse.Namespace) -> list[DataSet]:
@@ -191,14 +242,16 @@ def choose_sets(options: argparse.Namespace) -> list[DataSet]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suite", type=Path, help="a folder of sets")
-    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--stages", nargs="+", choices=[*STAGES, "table"], default=[*STAGES, "table"])
     parser.add_argument(
         "--sets",
         nargs="+",
         metavar="NAME[:METRIC]",
         help="by default all; the metric is accuracy or macro_f1, by default that of earlier results",
     )
-    parser.add_argument("--encoder", default=MINILM, help="the product also takes auto")
+    parser.add_argument("--encoder", default=MINILM, help="the product's encoder, or auto")
+    parser.add_argument("--peer-encoder", default=MINILM, help="the encoder of the baselines and peers")
+    parser.add_argument("--environments", type=Path, default=Path("build"), help="holds one for each peer")
     parser.add_argument("--seconds", type=int, default=180, help="the product's time budget")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to `run`")
     parser.add_argument("--refit", action="store_true", help="also time and score `refit`")
@@ -208,7 +261,7 @@ def main() -> None:
     # Without cached bytecode, every timed process would spend most of its start compiling libraries.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sets, failed = choose_sets(options), []
-    for stage in options.stages:
+    for stage in filter(STAGES.get, options.stages):
         for data in sets:
             try:
                 for name, result in STAGES[stage](data, options):
@@ -216,6 +269,8 @@ def main() -> None:
                     print(data.folder.name, stage, name, json.dumps(result), file=sys.stderr)
             except subprocess.CalledProcessError:  # The process has said why. The other sets can still run.
                 failed.append(f"{stage} on {data.folder.name}")
+    if "table" in options.stages:
+        print(tables(read_results(options.results)))
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}.")
 
