@@ -82,7 +82,7 @@ def truncate(path):
 
 
 def test_a_trial_goes_on_from_its_resume_state_and_clears_what_a_kill_left(folder, begun, steps):
-    for name in ("step-7.safetensors", "step-7.resume", ".partial-1", "progress.json"):
+    for name in ("step-7.safetensors", "step-7.resume", ".partial-" + "a" * 32, "progress.json"):
         folder.storage.write(f"trials/0000/{name}", b"half")
     list(run_trial(folder, 0, CPU))
     checkpoints = begun[1].checkpoints
