@@ -77,6 +77,7 @@ def _path(features: Any, labels: np.ndarray, task: Task, balanced: bool, penalti
     """A fit for each penalty. For classes, each starts from the one before."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
+    from threadpoolctl import threadpool_limits
 
     outputs = len(task.classes) if len(task.classes) > 2 else 1
     logistic = LogisticRegression(
@@ -88,7 +89,8 @@ def _path(features: Any, labels: np.ndarray, task: Task, balanced: bool, penalti
             ridge = Ridge(penalty).fit(features, (labels - task.mean) / task.std)
             weight[0], bias[0] = ridge.coef_, ridge.intercept_
         elif len(present := np.unique(labels)) > 1:
-            with warnings.catch_warnings():
+            # The products are small, so threads would mostly wait for each other.
+            with threadpool_limits(1), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", category=ConvergenceWarning)
                 warnings.filterwarnings("ignore", "The number of unique classes")
                 logistic.set_params(alpha=penalty).fit(features, labels)
