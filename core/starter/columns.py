@@ -7,7 +7,8 @@ import pandas as pd
 
 from tunesemble.core.config.sources import fold
 from tunesemble.core.config.task import Kind
-from tunesemble.core.data.labels import MISSING_MARKS, class_key
+from tunesemble.core.data.labels import class_key
+from tunesemble.core.data.missing import MARKS, SENTINELS
 from tunesemble.core.errors import InputError
 
 
@@ -55,7 +56,10 @@ class Column:
     @classmethod
     def of(cls, name: str, place: int, cells: pd.Series) -> "Column":
         cells = cells.str.strip()
-        cells = cells[~cells.str.lower().isin({"", *MISSING_MARKS})]
+        cells = cells[cells != ""]
+        unmarked = cells[~cells.str.lower().isin(MARKS - SENTINELS)]
+        if unmarked.nunique() > 1:  # Beside one other value, as in + and -, a mark is the second class.
+            cells = unmarked
         sample = cells.sample(min(len(cells), SAMPLE_ROWS), random_state=0)
         counts, numbers = cells.value_counts(), sample[sample.str.fullmatch(_NUMBER)]
         return cls(

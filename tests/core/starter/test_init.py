@@ -364,3 +364,9 @@ def test_the_glue_example_is_a_valid_study():
 def test_scores_with_decimal_commas_are_not_taken_for_lists(data):
     save(data / "wine.csv", {"text": texts(), "rating": cycle("1,2", "3,4", "2,8", "4,2", "3", "2")}, sep=";")
     assert [task.kind for task in proposed(data).tasks.values()] == ["regression"]
+
+
+@pytest.mark.parametrize("classes", [("+", "-"), ("none", "hate")])
+def test_a_mark_can_be_one_of_two_classes(data, classes):
+    save(data / "posts.csv", {"text": texts(), "label": cycle(*classes)})
+    assert [(task.label, task.missing) for task in proposed(data).tasks.values()] == [("label", None)]
