@@ -35,14 +35,14 @@ def uses_quotes(text: TextFile, header: Header) -> bool:
     """Raises InputError if the file makes sense both ways."""
     if not any('"' in line for line in text.lines(header.line)):
         return True
-    find = _doubt_in_one_column if header.delimiter == NO_DELIMITER else _doubt_in_columns
     if header.delimiter == "\t" and _is_unquoted_tsv(text, header):
-        if doubt := find(text, header):
+        if doubt := next((record for record in _records(text, header) if len(record.lines) > 1), None):
             warn(
                 f"{text.name}, line {doubt.line}: quotes are read as text, and each line as a row. "
                 "If they enclose values with line breaks, set `quotes: true` (--quotes)."
             )
         return False
+    find = _doubt_in_one_column if header.delimiter == NO_DELIMITER else _doubt_in_columns
     if doubt := find(text, header):
         last = doubt.line + len(doubt.lines) - 1
         joined = f"the {len(doubt.lines):,} lines up to line {last}" if last > doubt.line else "two columns"

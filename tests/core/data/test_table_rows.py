@@ -67,6 +67,8 @@ def test_quotes_true_is_how_the_first_release_read_stray_quotes(read):
 def test_a_tsv_is_read_without_quotes_and_says_so(read):
     with pytest.warns(LeftOutWarning, match="line 2: quotes are read as text"):
         assert read('label\ttext\na\t"one\nb\ttwo"\n', "text") == [['"one'], ['two"']]
+    with pytest.warns(LeftOutWarning, match="line 3: quotes are read as text"):
+        assert len(read('text\tlabel\nzero\ta\n"one\t\ntwo"\tb\n', "text")) == 3
 
 
 @pytest.mark.parametrize(
