@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report its frozen objects as leaks.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def network_log(tmp_path_factory):
     """Puts every child process under the network guard, and keeps the user's own settings out."""

@@ -147,6 +147,7 @@ def covers_chance(case, seed, rules):
     return score.low <= (0.35 if case == "rare classes" else 0.5) <= score.high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", VARIANTS)
 def test_on_labels_of_pure_noise_the_holdouts_interval_covers_chance(case):
     assert sum(covers_chance(case, seed, rules=2) for seed in range(12)) >= 10

@@ -22,6 +22,7 @@ def read(labels, dev=None, rules=2, **keys):
     return prepare({"t": TaskSource(**keys)}, Split(holdout=0), frames, rules).tasks["t"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("others", "mark", "kind"),
     [

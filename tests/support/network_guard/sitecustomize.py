@@ -1,6 +1,5 @@
 """Loaded by every Python process that the tests start: it refuses and logs any address off this machine."""
 
-import atexit
 import gc
 import ipaddress
 import os
@@ -35,4 +34,3 @@ def audit(event, arguments):
 sys.addaudithook(audit)
 # As in core/garbage.py, for Ray's and MLflow's own processes too. Most of them do little but import.
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
