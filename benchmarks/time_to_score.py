@@ -133,6 +133,8 @@ def score_at(
 
 def one_seed(options: argparse.Namespace, seed: int, autogluon: subprocess.Popen, scratch: Path) -> dict:
     changes = [f"recipe.encoder={ENCODER}", "split.holdout=0.2", "search.trials=null", f"search.seed={seed}"]
+    # The peer has neither, and both sides must search the same space.
+    changes += ["recipe.head_init=random", "search.baselines=false"]
     study, _ = load_study(options.study, changes)
     dataset = prepare(study.tasks, study.split)
     sides = {

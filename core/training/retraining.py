@@ -50,11 +50,14 @@ def _retrain_trial(
         task.name: pd.concat([folder.examples(task.name, "train"), extra[task.name]]) for task in spec.tasks
     }
     trainer = Trainer(spec, initial, encode(folder, spec, rows), device)
-    for checkpoint in wanted:
-        while trainer.steps_done < math.ceil(checkpoint.progress * len(trainer.plan)):
-            # Dev is no longer unseen, so a rate that follows it keeps to the trial's own record.
-            trainer.step(trial.dev_history(trainer.steps_done / len(trainer.plan)))
-        yield checkpoint, save(trainer.learner.stored_weights())
+    # Dev is no longer unseen, so a rate that follows it keeps to the trial's own record.
+    history: list[float] = []
+    for step in trainer.run(lambda done: None, math.inf, history):
+        history[:] = trial.dev_history(step / len(trainer.plan))
+        while wanted and step / len(trainer.plan) >= wanted[0].progress:
+            yield wanted.pop(0), save(trainer.learner.stored_weights())
+        if not wanted:
+            return
 
 
 def with_dev(folder: StudyFolder, checkpoints: Sequence[Checkpoint]) -> dict[str, Checkpoint]:

@@ -1,5 +1,6 @@
 """The docs' commands run, their links lead somewhere, and the reference follows the schema."""
 
+import json
 import os
 import re
 import runpy
@@ -10,6 +11,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from support.cli import ONE_CORE
+
+from tunesemble.core.models.pretrained import ENCODER_PATHS
+from tunesemble.search.shortlist import CANDIDATES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,8 +27,8 @@ def test_the_readmes_first_study_runs_as_it_is_written(tmp_path, encoder):
         pd.read_csv(ROOT / "app/sample" / sample).head(160).to_csv(tmp_path / name, index=False)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     environment |= ONE_CORE
-    # The network guard would refuse the encoder's download, so the README's is swapped for one at hand.
-    script = script.replace("google/bert_uncased_L-2_H-128_A-2", str(encoder))
+    # The network guard would refuse the downloads, so every encoder of `auto` is one at hand.
+    environment[ENCODER_PATHS] = json.dumps(dict.fromkeys(CANDIDATES, str(encoder)))
     for command in (["sh", "-ec", script], [sys.executable, "-c", python]):
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -11,6 +11,9 @@ from tunesemble.core.config.study_file import load_study
 from tunesemble.core.data.dataset import prepare
 from tunesemble.core.data.tables import read_header
 from tunesemble.core.errors import InputError
+from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.store.storage import Storage
+from tunesemble.search.shortlist import shortlist
 
 ROWS = 120
 
@@ -97,7 +100,7 @@ def test_the_course_files(data):
     course("quora", 1, "is_duplicate", [0.0, 1.0], pair)
     course("sts", 2, "similarity", [0.0, 1.0, 2.0, 5.0], pair)
     recipe = proposed(data).recipe
-    assert "max_length" not in recipe and recipe["epochs"] == 10
+    assert recipe == {"encoder": "auto"}
 
     (data.parent / "study.yaml").unlink()
     course("ids-cfimdb", 3, "sentiment", [0, 1], ["sentence"], length=300)
@@ -249,7 +252,10 @@ def test_the_encoder_follows_the_language(data, words, space, multilingual):
     save(data / "a.csv", {"列": cycle("да", "нет"), "Spalte ü": texts(words, length=12, space=space)})
     study = proposed(data)
     assert (study.tasks["a"].text, study.tasks["a"].metric) == (("Spalte ü",), "accuracy")
-    assert ("multilingual" in study.fixed.encoder) is multilingual
+    (tried, *_) = shortlist(
+        study, prepare(study.tasks, study.split), Storage(data / "out"), find_pretrained, on_cluster=True
+    )
+    assert ("multilingual" in tried) is multilingual
 
 
 SAVED = {
