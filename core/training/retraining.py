@@ -79,7 +79,7 @@ def with_dev(folder: StudyFolder, checkpoints: Sequence[Checkpoint]) -> dict[str
             )
             folder.storage.write_json(checkpoint_file(made, "json"), made.model_dump(mode="json"))
             stored[checkpoint.name] = made
-    return {c.name: made for c in checkpoints if (made := stored[c.name]) and _is_sound(folder, made, c)}
+    return {c.name: new for c in checkpoints if (new := stored[c.name]) and _is_sound(folder, new, c)}
 
 
 def _is_sound(folder: StudyFolder, retrained: Checkpoint, original: Checkpoint) -> bool:
