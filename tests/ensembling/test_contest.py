@@ -179,6 +179,7 @@ def test_options_change_the_result_and_nothing_else_does():
     assert [row["limit"] for row in many.contest["by_size"]] == [*range(1, 11), 20, 25]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.filterwarnings("error")
 def test_small_and_degenerate_dev_sets(metric):
@@ -282,6 +283,7 @@ def names_used(problems, **options):
     return {problems[task].names[member] for task in problems for member in ensembles[task].members}
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_total_counts_a_shared_model_once():
     problems = tasks_with_errors(
         a={"a1": 0.1, "a2": 0.15, "poor": 5, "shared": 2}, b={"shared": 2, "b1": 0.1, "poor": 5}
@@ -323,6 +325,7 @@ def test_the_shared_pool_is_chosen_without_the_rows_that_it_predicts():
     assert scores == pytest.approx(np.sqrt(errors[:, chosen, rows].mean(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["pearson", "spearman"])
 def test_a_members_offset_changes_no_out_of_fold_correlation(metric):
     random = np.random.default_rng(0)

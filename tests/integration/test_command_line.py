@@ -99,6 +99,7 @@ def test_every_method_at_once_trains_and_exports_with_any_task_names(encoder, tm
     assert "../[red]a.b" in printed_by("status", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_diverging_recipe_is_a_failed_run(study, tmp_path):
     with pytest.raises(RunError, match="diverged"):
         tunesemble.train(study, out=tmp_path / "out", set={"recipe.learning_rate": 1e6})

@@ -62,6 +62,7 @@ def test_length_follows_the_rows(rows, epochs):
     assert suited_epochs(Recipe(), {str(place): count for place, count in enumerate(rows)}) == epochs
 
 
+@pytest.mark.slow
 def test_the_shortlist_follows_time_and_language(auto, tmp_path, monkeypatch):
     def listed(**changes):
         return [

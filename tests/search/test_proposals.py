@@ -235,6 +235,7 @@ def test_a_grid_skips_idle_keys_and_repeats_over_seeds(space_of):
     assert not space.study.search.prunes
 
 
+@pytest.mark.slow
 def test_listed_recipes_run_first_and_a_spent_space_ends_the_search(space_of):
     space = space_of(
         space={"dropout": [0.1, 0.2]},

@@ -40,6 +40,7 @@ def enforce(folder):
     enforce_budget(folder, lambda: needed_checkpoints(folder))
 
 
+@pytest.mark.slow
 def test_weights_fit_the_budget_and_all_else_stays(study, out):
     budget, others = size(out) * 6 // 10, {*out.glob("trials/*/*.json"), *out.glob("trials/*/*.parquet")}
     folder = open_folder(study, out, search__disk=budget)
@@ -61,6 +62,7 @@ def test_nothing_goes_while_the_budget_holds(study, out):
     assert size(out) == before
 
 
+@pytest.mark.slow
 def test_an_export_and_a_newer_frozen_selection_both_survive_the_smallest_budget(study, out):
     tunesemble.export(out)
     before = tunesemble.predict(out / "export", study.parent / "topic-test.csv", "topic")

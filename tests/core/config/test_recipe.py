@@ -117,6 +117,7 @@ def test_a_key_changes_the_weights_exactly_when_its_condition_holds(bert, key, c
         results.append(weights)
 
 
+@pytest.mark.slow
 def test_the_encoder_changes_the_weights(bert, tmp_path):
     assert differ(learnt(bert, {}), learnt(make_family(tmp_path, "distilbert"), {}))
 

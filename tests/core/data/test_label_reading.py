@@ -79,6 +79,7 @@ def test_ordinary_classes_need_no_key(labels):
     assert (len(data.task.classes), data.skipped) == (len(labels), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "labels",
     [

@@ -32,6 +32,7 @@ def read(path):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_in_equal_rows_out_or_there_is_an_error(read, form):
     refused = 0

@@ -31,6 +31,7 @@ def rows(side):
     return [row.tolist() for row in np.split(side.tokens.ids, side.tokens.starts[1:])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_length", [8, 13, 16, 200])
 @pytest.mark.parametrize("texts", [[TEXTS], PAIRS], ids=["single", "pair"])
 @pytest.mark.parametrize("family", FAMILIES)

@@ -25,6 +25,7 @@ def blobs(classes, rows, spread, seed=0):
     return (random.normal(size=(classes, 20))[labels] + spread * random.normal(size=(rows, 20))), labels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 5])
 @pytest.mark.parametrize("spread", [1, 4, 30])
 def test_the_penalty_suits_the_noise_whatever_the_features_scale(classes, spread):

@@ -135,6 +135,7 @@ def test_every_regulariser_trains_and_resumes_bit_for_bit(folders, tmp_path, fam
     assert end.isfinite().all() and not torch.equal(end, middle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "message"),
     [({"adapter": "pal"}, "pal works inside"), ({"pooling": "pooler"}, "no pretrained")],

@@ -86,6 +86,7 @@ def test_it_proposes_the_demo_from_the_demos_files(tmp_path):
         assert Path(study.tasks[name].test).samefile(task.test)
 
 
+@pytest.mark.slow
 def test_the_course_files(data):
     def course(stem, seed, label, values, columns, length=8):
         for split in ("train", "dev", "test-student"):
@@ -210,6 +211,7 @@ def twins(seed=0):
     return pd.DataFrame({"text": edited, "label": cycle("good", "bad")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "values", "group"),
     [
@@ -224,6 +226,7 @@ def test_a_group_is_known_by_its_texts_or_its_name(data, name, values, group):
     assert only_task(data).group == group
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "group"), [(1000, "batch"), (50, None)])
 def test_a_group_must_not_cost_training_rows(data, first, group):
     save(data / "train.csv", twins().assign(batch=[row // 2 for row in range(ROWS)]))
@@ -238,6 +241,7 @@ def test_many_uneven_classes_in_a_sorted_file(data):
     assert (task.kind, task.label, task.metric) == ("classification", "what", "macro_f1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "space", "multilingual"),
     [
@@ -269,6 +273,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SAVED)
 @pytest.mark.parametrize("header", [["id", "text", "label"], ["Lfd", "Aussage", "Urteil"]])
 def test_files_as_people_save_them(data, form, header):
@@ -295,6 +300,7 @@ def test_an_encoding_is_passed_on(data):
     assert only_task(data, encoding="cp1252").encoding == "cp1252"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["null", "1e3", 'a: "b" #c\\', "[x], {y}", "é\u2028\x7f😀"])
 def test_names_stay_text(data, name):
     save(data / "no #1.csv", {name: texts(), "true": cycle("a\nrecipe: 1", "b\x85")}, quoting=1)

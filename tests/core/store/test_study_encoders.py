@@ -149,6 +149,7 @@ def test_a_changed_folder_stops_the_study_until_it_is_restored(encoder, retraine
     assert next(run_trial(folder, 0, CPU))
 
 
+@pytest.mark.slow
 def test_a_study_without_pins_keeps_the_tokenizer_of_its_trials(encoder, tmp_path):
     own = shutil.copytree(encoder, tmp_path / "own")
     study = write_study(tmp_path / "data", own, rows=120)

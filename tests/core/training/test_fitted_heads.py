@@ -13,6 +13,7 @@ from tunesemble.core.training.fitted_heads import StartingPoint
 BARELY = {"recipe.tasks": ["topic"], "recipe.epochs": 0.25, "recipe.learning_rate": 1e-7}
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_where_the_fitted_head_is(study, tmp_path):
     def dev(changes):
         return tunesemble.train(study, out=tmp_path / "out", set=BARELY | changes)["dev"]["topic"]
@@ -49,6 +50,7 @@ def heads(study, tmp_path, monkeypatch):
     return fit
 
 
+@pytest.mark.slow
 def test_rows_are_embedded_once_for_all_recipes_that_read_them_alike(heads, tmp_path):
     first, rows = heads({})
     assert (len(first), rows) == (6, 3 * 144)
@@ -65,6 +67,7 @@ def test_rows_are_embedded_once_for_all_recipes_that_read_them_alike(heads, tmp_
     assert rows == 144 and torch.equal(remade["heads.0.dense.weight"], first["heads.0.dense.weight"])
 
 
+@pytest.mark.slow
 def test_chunks_change_nothing_and_a_deadline_stops_after_one(heads, monkeypatch):
     whole, _ = heads({"tasks": ["match"]})
     monkeypatch.setattr(fitted_heads, "CHUNK_ROWS", 50)

@@ -43,6 +43,7 @@ def accuracy_on_holdout(out):
     return (probabilities.argmax(1) == rows["label"]).mean()
 
 
+@pytest.mark.slow
 def test_a_trial_number_that_is_used_again_is_another_model(encoder, tmp_path):
     out = tmp_path / "out"
     tunesemble.train(study_of(encoder), out=out, set={"recipe.learning_rate": 1e-9})
@@ -62,6 +63,7 @@ def test_a_trial_number_that_is_used_again_is_another_model(encoder, tmp_path):
     assert "learnt from an earlier export" in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_new_baseline_is_scored_and_shown_without_another_opening(encoder, tmp_path, monkeypatch, capsys):
     out = tmp_path / "out"
     tunesemble.train(study_of(encoder), out=out)
@@ -81,6 +83,7 @@ def test_a_new_baseline_is_scored_and_shown_without_another_opening(encoder, tmp
     assert {"1-t-reliability.csv", "1-t-coverage.csv"} <= {path.name for path in (out / "report").iterdir()}
 
 
+@pytest.mark.slow
 def test_a_score_that_the_holdout_cannot_support_is_shown_nowhere(encoder, tmp_path, capsys):
     out, rows = tmp_path / "out", ROWS.assign(label=(ROWS["label"] == "food").map({True: "yes", False: "no"}))
     holdout = rows[200:].query("label == 'no'")
@@ -134,6 +137,7 @@ def opened_twice(tmp_path_factory):
     return partial(shutil.copytree, path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["ensemble.json", "summary.json", "openings/0001.json", "opened.json", "distilled.json"]
 )

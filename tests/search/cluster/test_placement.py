@@ -101,6 +101,7 @@ def test_a_search_that_loses_every_node_says_so_and_ends(cloud):
     assert len(cloud.notes) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("address", "out", "message"),
     [

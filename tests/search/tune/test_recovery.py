@@ -81,6 +81,7 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:100])
 
 
+@pytest.mark.slow
 def test_a_trial_goes_on_from_its_resume_state_and_clears_what_a_kill_left(folder, begun, steps):
     for name in ("step-7.safetensors", "step-7.resume", ".partial-" + "a" * 32, "progress.json"):
         folder.storage.write(f"trials/0000/{name}", b"half")
@@ -93,6 +94,7 @@ def test_a_trial_goes_on_from_its_resume_state_and_clears_what_a_kill_left(folde
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_bit, truncate, Path.unlink])
 def test_without_a_sound_resume_state_a_trial_starts_again_and_keeps_its_checkpoints(
     folder, begun, steps, damage
@@ -105,6 +107,7 @@ def test_without_a_sound_resume_state_a_trial_starts_again_and_keeps_its_checkpo
     assert folder.trial(0).checkpoints[0] == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["safetensors", "resume"])
 def test_a_full_disk_leaves_the_trial_unfinished_and_able_to_go_on(folder, begun, file):
     before = snapshot(folder.storage.url())
@@ -131,6 +134,7 @@ def test_a_new_trial_never_inherits_the_checkpoints_of_one_that_lost_its_proposa
         dispatcher_of(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pattern", "verb"), [("*.safetensors", "export"), ("*.dev-1.parquet", "ensemble")])
 def test_a_damaged_checkpoint_is_named_and_the_advice_works(folder, pattern, verb):
     (weights,), location = files(folder, "*.safetensors"), folder.storage.url()
@@ -155,6 +159,7 @@ def waits(monkeypatch):
     return waited
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "waited"), [(out_of_memory, [2, 15, 2]), (lambda: 1 / 0, [0, 0, 0])])
 def test_passing_errors_cost_a_trial_nothing_but_time(folder, begun, monkeypatch, waits, fault, waited):
     first, second, _ = (checkpoint.step for checkpoint in begun[1].checkpoints)
@@ -207,6 +212,7 @@ def test_a_search_whose_trials_all_fail_alike_stops_early(study, tmp_path, monke
     assert len(folder.trials()) == 3
 
 
+@pytest.mark.slow
 def test_quick_failures_do_not_stop_a_search_in_which_a_slower_trial_succeeds(study, tmp_path):
     folder = open_folder(study, tmp_path)
     dispatcher = dispatcher_of(folder, slots=4)
@@ -269,6 +275,7 @@ def test_a_paused_trial_goes_on_under_a_larger_budget_to_the_same_weights(study,
     assert len(search_without_ray(open_folder(study, tmp_path, search__time="1d", search__trials=2))) == 2
 
 
+@pytest.mark.slow
 def test_time_spent_in_earlier_runs_counts(study, folder, capsys):
     with Lease(folder.storage, timed=True, started=time.time() - 3600):
         pass
