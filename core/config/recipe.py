@@ -125,7 +125,7 @@ class Recipe(Section):
     )
 
     learning_rate: float | None = Field(
-        None, gt=0, description="The peak rate; by default 5e-5 at width 768, 3e-4 at 128, 1e-3 if frozen"
+        None, gt=0, description="The peak rate; by default 5e-5 at width 768, 3e-4 at 128; 1e-3 if frozen"
     )
     schedule: Literal["linear", "constant", "plateau"] = Field(
         "linear", description="Warm-up then linear decay; constant; or halved when dev stops improving"

@@ -18,9 +18,8 @@ COMPETITION = "two or more tasks and an encoder that is not frozen"
 
 
 def default_rate(architecture: Architecture, frozen: bool) -> float:
-    """A power law from 3e-4 at width 128 to 2e-5 at 1024. Base-sized encoders do better somewhat above it."""
-    rate = float(f"{3e-4 * (128 / architecture.width) ** 1.285:.1e}")
-    return 1e-3 if frozen else max(rate, 5e-5) if architecture.width <= 768 else rate
+    """3e-4 at width 128, halving with every 248 more: 1.5e-4 at 384, 5e-5 at 768 and 2.5e-5 at 1024."""
+    return 1e-3 if frozen else float(f"{3e-4 * 0.5 ** ((min(architecture.width, 1536) - 128) / 248):.1e}")
 
 
 def trained_tasks(recipe: Recipe, tasks: Mapping[str, Task]) -> list[Task]:

@@ -34,7 +34,7 @@ def show(result: dict[str, Any]) -> None:
         for dropped in task.dropped:
             say(f"{name}: {dropped_rows(dropped.to_dict())}, and are in no score.")
     if summary.with_dev:
-        say(f"Before the holdout was scored, {len(summary.with_dev)} of the members learnt from dev too.")
+        say(f"After dev was scored, {len(summary.with_dev)} of the members learnt from it too.")
     if standing := against_baselines(summary.tasks):
         say(f"Is the ensemble worth it? {' '.join(standing)}")
     if summary.trust:

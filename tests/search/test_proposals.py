@@ -45,7 +45,7 @@ def space_of(encoder):
             for name, task in tasks.items()
         }
         study, _ = load_study(
-            {"tasks": sources, "recipe": {"encoder": encoder}},
+            {"tasks": sources, "recipe": {"encoder": encoder}, "search": {"baselines": False}},
             {k.replace("__", "."): v for k, v in changes.items()},
         )
         return Space(study, tasks, dict.fromkeys(tasks, 1000) | (rows or {}))
@@ -114,15 +114,15 @@ def test_the_first_recipes_are_the_default_then_each_task_alone(space_of):
 @pytest.mark.parametrize(
     ("fewest_rows", "changes", "epochs"),
     [
-        (4800, {}, 2),
-        (4799, {}, 3),
-        (4800, {"recipe.max_rows": 1000}, 3),
-        (4800, {"recipe.batch_size": 64}, 3),
+        (3200, {}, 2),
+        (3100, {}, 3),
+        (3200, {"recipe.max_rows": 1100}, 6),
+        (3200, {"recipe.batch_size": 64}, 4),
         (4800, {"recipe.epochs": 5}, 5),
     ],
 )
 def test_the_first_recipes_are_short_where_every_task_has_ample_rows(space_of, fewest_rows, changes, epochs):
-    space = space_of(rows={"topic": 10**5, "match": 10**5, "score": fewest_rows}, **changes)
+    space = space_of(rows={"topic": 10**4, "match": 10**4, "score": fewest_rows}, **changes)
     assert [space.recipe(values).epochs for _, values in space.listed()] == [epochs] * 4
 
 

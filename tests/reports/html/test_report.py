@@ -194,7 +194,7 @@ def test_the_setting_that_mattered_and_its_edge(bucket):
         ("dropout", Choices([0.0, 0.1, 0.2]), 0.2, ["high"]),
         ("dropout", Choices([0.0, 0.1, 0.2]), 0.0, []),
         ("epochs", Choices([2, 3, 4]), 2, ["low"]),
-        ("epochs", Choices([1, 2, 3]), 1, []),
+        ("batch_size", Choices([1, 2, 3]), 1, []),
     ],
 )
 def test_an_edge_is_one_that_can_be_moved(key, dimension, value, ends):
