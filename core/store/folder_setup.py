@@ -116,7 +116,10 @@ def set_up(
         else:
             storage.remove(f"sealed/{place}-test.parquet")
     settings = _without_secrets(study)
-    changes = [] if is_new else _differences(manifest["study"], settings)
+    # Through the schema, so that a key which the last release lacked is no change.
+    changes = (
+        [] if is_new else _differences(_without_secrets(Study.model_validate(manifest["study"])), settings)
+    )
     facts = {name: describe_rows(data) for name, data in dataset.tasks.items()}
     if encoders:  # What `auto` stands for.
         manifest["encoders"] = list(encoders)

@@ -106,7 +106,7 @@ def test_the_study_resumes_and_extends_with_its_split_unchanged(old):
     before = settled()
     summary = tunesemble.run(old / "study.yaml", out=old / "study", set={"search.trials": 5})
     assert before.items() <= settled().items()
-    trials = StudyFolder(old / "study").trials()
+    trials = [trial for trial in StudyFolder(old / "study").trials() if not trial.is_baseline]
     assert len(trials) == 5 and {trial.state for trial in trials} <= {"complete", "pruned"}
     assert [checkpoint.progress for checkpoint in trials[2].checkpoints] == [0.5, 1.0]
     for place, task in enumerate(TASKS):

@@ -45,8 +45,8 @@ def space_of(encoder):
             for name, task in tasks.items()
         }
         study, _ = load_study(
-            {"tasks": sources, "recipe": {"encoder": encoder}, "search": {"baselines": False}},
-            {k.replace("__", "."): v for k, v in changes.items()},
+            {"tasks": sources, "recipe": {"encoder": encoder}},
+            {k.replace("__", "."): v for k, v in changes.items()} | {"search.baselines": False},
         )
         return Space(study, tasks, dict.fromkeys(tasks, 1000) | (rows or {}))
 

@@ -120,15 +120,15 @@ def freeze(folder, **settings):
     return freeze_ensemble(folder, folder.study.ensemble.model_copy(update=settings))
 
 
-def finish(folder, skill=3.0, **settings):
-    """Chooses an ensemble and invents an opening in which it has this skill, and its baselines half."""
+def finish(folder, skill=3.0, baseline_skill=None, **settings):
+    """Chooses an ensemble and invents an opening in which it has this skill. Baselines default to half."""
     selection, scores, random = freeze(folder, **settings), {}, np.random.default_rng(0)
-    baselines = find_baselines(folder, selection)
+    baselines, skills = find_baselines(folder, selection), (skill, baseline_skill or skill / 2)
     for name in selection.tasks:
         if folder.manifest["data"][name]["rows"]["holdout"]:
             known = folder.tasks[name]
             rows = folder.storage.read_table(f"sealed/{folder.place(name)}-holdout.parquet")
-            ours, theirs = (predict(known, rows["label"].to_numpy(), s, random) for s in (skill, skill / 2))
+            ours, theirs = (predict(known, rows["label"].to_numpy(), s, random) for s in skills)
             comparisons = dict.fromkeys(baselines[name], compared(known, ours, theirs, rows))
             scores[name] = TaskScores(holdout=scored(known, ours, rows), baselines=comparisons)
     if scores:
@@ -143,7 +143,7 @@ AWKWARD = ["<script>document.title='x'</script>", "$\\bad{$ & `co`", "=1+1", "�
 
 def awkward_study(location):
     tasks = {
-        "</h3><i>$\\x$ 好/#?%": task(table(AWKWARD, text='=A1<img src="x"> ' + "long" * 200)),
+        "</h3><i>$\\x$ 好/#?%": task(table(AWKWARD, text='=A1<img src="x"> ' + "long" * 200), missing=[]),
         "@score": task(table([0.5, 1.0, 4.0], text="+1")),
         "third": task(table(["a", "b"], text="third")),
     }

@@ -195,7 +195,7 @@ def test_defaults_are_spelt_out_once_and_for_all(bert):
     assert {key: spec.recipe.flat()[key] for key in expected} == expected
     assert make_spec(bert, spec.recipe.flat()) == spec
     widths = (spec.architecture.model_copy(update={"width": width}) for width in (128, 768, 1024))
-    assert [default_rate(architecture, frozen=False) for architecture in widths] == [3e-4, 5e-5, 2.1e-5]
+    assert [default_rate(architecture, frozen=False) for architecture in widths] == [3e-4, 5e-5, 2.5e-5]
 
 
 def test_effective_keys_leave_out_the_idle_ones(bert):

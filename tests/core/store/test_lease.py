@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,7 +39,7 @@ def test_a_killed_holders_lease_is_taken_at_once_and_its_drafts_go(storage, tmp_
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HOLD, tmp_path], **pipes) as other:
         other.stdout.readline()
-        (draft := tmp_path / ".partial-export").mkdir()
+        (draft := tmp_path / f".partial-{uuid.uuid4().hex}").mkdir()
         with pytest.raises(Busy, match=f"process {other.pid} "), Lease(storage):
             pass
         assert draft.exists()

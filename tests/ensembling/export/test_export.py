@@ -23,7 +23,7 @@ from support.studies import command, make_tables, snapshot
 import tunesemble
 from tunesemble import InputError, RunError
 from tunesemble.core.processes import end_descendants
-from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.store.stored_model import StoredEncoder
 
 FRESH = make_tables(60, seed=7)
 
@@ -102,14 +102,14 @@ def test_a_shared_member_is_stored_once_and_each_new_ensemble_counts_an_opening(
 def test_a_comparison_goes_in_chunks_and_a_shared_member_predicts_once(finished, monkeypatch):
     export = finished / "export"
     whole = tunesemble.evaluate(export, FRESH["score"], "score")
-    calls, predict = [], StoredModel.predict
+    calls, predict = [], StoredEncoder.predict
 
     def counted(model, task, examples, tokens):
         calls.append(len(examples))
         return predict(model, task, examples, tokens)
 
     monkeypatch.setattr("tunesemble.ensembling.export.committee.CHUNK_ROWS", 25)
-    monkeypatch.setattr(StoredModel, "predict", counted)
+    monkeypatch.setattr(StoredEncoder, "predict", counted)
     result = tunesemble.evaluate(export, FRESH["score"], "score", against=export)
     members = len(read_json(export / "export.json")["tasks"]["score"]["members"])
     assert calls == [25] * 2 * members + [10] * members

@@ -117,7 +117,7 @@ def test_each_stage_of_a_study(bucket, no_plots):
     made_up.freeze(add_trials(folder, random_recipes(3)))
     assert "has not been exported" in Report(folder).notices
 
-    report = Report(finish(folder))
+    report = Report(finish(folder, baseline_skill=0.5))
     assert report.notices == ""
     assert "clearly beats the first trial on topic and score" in report.verdicts[0]
     exported = f"{report.table('scores')['holdout'][0]:.3f} on topic"
