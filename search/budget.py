@@ -52,4 +52,8 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
         train = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
         again = sum(c.train_seconds for c in checkpoints if c.trial in likely and c.step)
         seconds += min(again, RETRAINING_SHARE * budget) * is_small(train)
+        # The baselines learn from dev too. Those after the first two spent their time on vectors, now cached.
+        seconds += sum(
+            c.train_seconds for trial in trials[:2] if trial.is_baseline for c in trial.checkpoints
+        )
     return min(seconds, LARGEST_SHARE * budget)

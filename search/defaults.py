@@ -80,13 +80,16 @@ def _task_choices(names: list[str]) -> list[list[str]]:
     return [list(subset) for size in sizes for subset in combinations(names, size)]
 
 
-def first_recipes(tasks: Mapping[str, Task]) -> list[dict[str, Any]]:
+def first_recipes(tasks: Mapping[str, Task], rate: float) -> list[dict[str, Any]]:
     """Changes to the default recipe, which comes first. Each is moved to the nearest point of the space."""
     recipes: list[dict[str, Any]] = [{}]
     if _rare_classes_count(tasks):
         recipes.append({"class_weights": "balanced"})
     if 1 < len(tasks) <= MOST_FIRST_EXPERTS:
         recipes += [recipes[-1] | {"tasks": [name]} for name in tasks]
+    if len(tasks) == 1:
+        # Else the second worker would begin with a random recipe, which is most often slower and worse.
+        recipes.append(recipes[0] | {"learning_rate": rate / 2})
     return recipes
 
 

@@ -9,8 +9,9 @@ from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.records import Trial
 from tunesemble.core.training.cost import forward_passes
 
-# Until a trial has shown it: how much longer a pass takes in training than in prediction.
-USUAL_OVERHEAD = 1.4
+# How much longer a pass takes in training than in prediction, until a trial has shown it. This allows for the
+# first heads' having been timed with every core.
+USUAL_OVERHEAD = 2.0
 
 
 class Durations:

@@ -166,7 +166,10 @@ class Space:
             return self.draw(lambda key, dimension: dimension.nearest(wanted.get(key)))
 
         return list(
-            filter(self.is_sensible, (nearest(defaults | each) for each in first_recipes(self.tasks)))
+            filter(
+                self.is_sensible,
+                (nearest(defaults | each) for each in first_recipes(self.tasks, defaults["learning_rate"])),
+            )
         )
 
     def baselines(self, tasks: Sequence[str]) -> list[AnySpec]:

@@ -92,15 +92,16 @@ def test_a_study_of_the_first_release_keeps_its_encoder(auto, tmp_path):
 
 def test_cheap_models_come_first_and_the_best_encoder_gets_most_trials(auto, tmp_path):
     trials = play(
-        proposer_of(auto, tmp_path / "out"), 19, lambda recipe: 0.5 + 0.1 * (recipe.encoder == MIDDLE)
+        proposer_of(auto, tmp_path / "out"), 20, lambda recipe: 0.5 + 0.1 * (recipe.encoder == MIDDLE)
     )
     recipes = [trial.spec.recipe for trial in trials]
-    assert [(recipe.encoder, recipe.epochs) for recipe in recipes[:7]] == [
+    assert [(recipe.encoder, recipe.epochs) for recipe in recipes[:8]] == [
         *((name, 0) for name in (SMALL, "TF-IDF", MIDDLE, LARGE)),
-        *((name, 8) for name in (SMALL, MIDDLE, LARGE)),
+        *((name, 8) for name in (SMALL, SMALL, MIDDLE, LARGE)),
     ]
-    assert {recipe.head_init for recipe in recipes[4:7]} == {"fitted"}
-    assert [recipe.encoder for recipe in recipes[7:]].count(MIDDLE) == 8
+    assert recipes[5].learning_rate == recipes[4].learning_rate / 2
+    assert {recipe.head_init for recipe in recipes[4:8]} == {"fitted"}
+    assert [recipe.encoder for recipe in recipes[8:]].count(MIDDLE) == 8
 
 
 def test_baselines_are_outside_the_budget_and_not_in_an_ablation(auto, tmp_path):
@@ -133,14 +134,13 @@ def test_a_default_range_widens_towards_the_best_and_the_users_own_does_not(auto
 
 
 def test_trials_are_shortened_to_the_time_left_and_slow_encoders_passed_over(auto, tmp_path):
-    seconds = {SMALL: 0.01, MIDDLE: 1.0, LARGE: 0.025, "TF-IDF": 1e-4}
+    seconds = {SMALL: 0.005, MIDDLE: 1.0, LARGE: 0.018, "TF-IDF": 1e-4}
     trials = play(
         proposer_of(auto, tmp_path / "out"), 10, lambda r: 0.5, lambda r: seconds[r.encoder], left=60
     )
     tuned = [trial.spec.recipe for trial in trials if trial.is_searched]
-    # An epoch of LARGE takes 144 x .025 x 3 x 1.4 = 15 s, after 6 s for dev.
-    assert [(recipe.encoder, recipe.epochs) for recipe in tuned[:2]] == [(SMALL, 8), (LARGE, 3)]
+    # An epoch of LARGE takes 144 x .018 x 3 x 2 = 16 s, after 4 s for dev.
+    assert [(recipe.encoder, recipe.epochs) for recipe in tuned[:3]] == [(SMALL, 8), (SMALL, 8), (LARGE, 3)]
     assert MIDDLE not in {recipe.encoder for recipe in tuned}
-    assert [trial.proposal.origin for trial in trials].count(
-        "given"
-    ) == 2  # The short one is not tried again.
+    # The shortened recipe counts as tried.
+    assert [trial.proposal.origin for trial in trials].count("given") == 3

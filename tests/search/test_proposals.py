@@ -141,7 +141,7 @@ def test_proposals_stay_near_the_best_trial_before_tpe_has_learnt_anything(space
 
 def test_macro_f1_brings_balanced_classes_into_the_search(space_of):
     space = space_of({"topic": TASKS["topic"].model_copy(update={"metric": "macro_f1"})})
-    assert [values["class_weights"] for _, values in space.listed()] == ["none", "balanced"]
+    assert [values["class_weights"] for _, values in space.listed()] == ["none", "balanced", "none"]
 
 
 def test_proposals_start_plain_take_turns_and_set_only_keys_that_matter(space_of):
