@@ -21,6 +21,9 @@ class Architecture(Section):
     segments: int
     pooler: bool
 
+    # Roughly the tokens in a training batch for each real one.
+    padding: ClassVar[float] = 1.0
+
     @property
     @abstractmethod
     def parameters(self) -> int: ...
@@ -59,6 +62,8 @@ class TransformersArchitecture(Architecture):
     config: str
     all_parameters: int
     linear_parameters: int
+
+    padding: ClassVar[float] = 2.0
 
     @property
     def parameters(self) -> int:

@@ -23,7 +23,11 @@ def step_cost(spec: ModelSpec) -> StepCost:
 
 def forward_passes(spec: ModelSpec) -> float:
     """A whole trial's work for each train row."""
-    return 1 if spec.trains_on_pooled else step_cost(spec).passes * spec.recipe.epochs
+    return (
+        1
+        if spec.trains_on_pooled
+        else step_cost(spec).passes * spec.recipe.epochs * spec.architecture.padding
+    )
 
 
 def checkpoint_bytes(spec: ModelSpec) -> int:
