@@ -69,8 +69,12 @@ def has_fitted_head(recipe: Recipe, task: Task) -> bool:
 
 
 def _can_fit_head(recipe: Recipe, task: Task) -> bool:
-    """A cosine has no weights, and an adapter starts at random, which changes the vectors."""
-    return recipe.adapter == "none" and not _cosine_tasks(recipe, [task])
+    """A cosine has no weights, and an adapter starts at random, which changes the vectors.
+
+    A pair as one sequence means little to an encoder until it is tuned, and a head fitted to that does harm.
+    """
+    is_cross = task.is_pair and recipe.pairs == "cross" and not recipe.frozen
+    return recipe.adapter == "none" and not is_cross and not _cosine_tasks(recipe, [task])
 
 
 def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architecture) -> None:
@@ -126,7 +130,10 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
         "a regression task with pairs: cosine and cosine.loss: standard",
         lambda r, ts: r.cosine.loss == "standard" and any(not t.classes for t in _cosine_tasks(r, ts)),
     ),
-    "head_init": ("a linear head and no adapter", lambda r, ts: any(_can_fit_head(r, t) for t in ts)),
+    "head_init": (
+        "a linear head on texts encoded apart, and no adapter",
+        lambda r, ts: any(_can_fit_head(r, t) for t in ts),
+    ),
     "adapter_size": ("an adapter", lambda r, ts: r.adapter != "none"),
     "surgery": (COMPETITION, tasks_compete),
     "sampling": ("two or more tasks, without pcgrad", lambda r, ts: len(ts) > 1 and r.surgery != "pcgrad"),

@@ -169,6 +169,7 @@ def test_folds_are_even_ignore_row_order_and_agree_between_tasks():
     assert fold_of([*groups[3:9], "new"], assigned=dict(folds)).items() - folds.items() == {("new", 0)}
 
 
+@pytest.mark.slow
 def test_options_change_the_result_and_nothing_else_does():
     problem = (*simulate("rmse", rows=60), "rmse")
     plain = fit(*problem).contest

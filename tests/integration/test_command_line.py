@@ -134,6 +134,7 @@ def test_a_diverging_recipe_is_a_failed_run(study, tmp_path):
         ("search.trials", "dotted.key=value"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_named_before_anything_is_written(study, encoder, tmp_path, change, message):
     with pytest.raises(InputError) as error:
         tunesemble.run(study, out=tmp_path / "out", set=[change.replace("ENCODER", str(encoder))])

@@ -56,6 +56,7 @@ def test_weights_fit_the_budget_and_all_else_stays(study, out):
         )
 
 
+@pytest.mark.slow
 def test_nothing_goes_while_the_budget_holds(study, out):
     before = size(out)
     enforce_budget(open_folder(study, out, search__disk=before), pytest.fail)

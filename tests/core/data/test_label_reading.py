@@ -74,6 +74,7 @@ def test_an_ambiguous_mark_is_settled_either_way_by_missing(others, mark, kind):
         ["0,1", "0,2", "0,3"],
     ],
 )
+@pytest.mark.slow
 def test_ordinary_classes_need_no_key(labels):
     data = read(labels)
     assert (len(data.task.classes), data.skipped) == (len(labels), 0)

@@ -54,6 +54,7 @@ def tangled_study(seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_no_example_or_group_crosses_a_split_in_any_task(seed):
     tasks, split, frames = tangled_study(seed)
     result = prepare(tasks, split, frames).tasks

@@ -64,6 +64,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(write, form):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_any_text_survives_any_writer(write, tmp_path, seed):
     rng = random.Random(seed)
     pieces = ['"', '""', ",", ";", "\t", "\n", "|", " ", "NA", "null", "é", "字", "\\", "'", "\u2028", "word"]

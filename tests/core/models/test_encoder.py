@@ -141,6 +141,7 @@ def test_a_missing_pooler_is_refused(folders):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("auto", 5e-4)])
 @pytest.mark.parametrize("values", [{}, {"pairs": "cosine", "adapter": "pal", "adapter_size": 24}])
+@pytest.mark.slow
 def test_a_prediction_does_not_depend_on_its_batch(folders, values, precision, tolerance):
     trainer = make_trainer(folders["bert"], values | {"precision": precision, "tasks": ["match"]})
     run(trainer)

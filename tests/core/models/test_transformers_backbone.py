@@ -59,6 +59,7 @@ def our_pooled(folder, examples, values):
     ("family", "pooling"),
     [*((f, p) for f in [*OTHER_FAMILIES, "relu bert"] for p in ("first", "mean")), ("mpnet", "pooler")],
 )
+@pytest.mark.slow
 def test_pooled_vectors_match_transformers(folders, family, pooling):
     examples = tasks_and_examples()[1]["match"][:12]
     _, expected = reference(folders[family], examples, pooling)

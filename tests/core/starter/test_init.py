@@ -128,6 +128,7 @@ def test_the_course_files(data):
         ("contest-devices", {"train": "contest devices.csv"}),
     ],
 )
+@pytest.mark.slow
 def test_roles_come_from_names(data, name, layout):
     for seed, path in enumerate(layout.values()):
         save(data / path, reviews(seed))
@@ -160,6 +161,7 @@ def test_a_single_file(data):
         ("x", [row / 7 for row in range(ROWS)], "regression"),
     ],
 )
+@pytest.mark.slow
 def test_kinds(data, name, values, kind):
     save(data / "a.csv", {"text": texts(), name: values})
     task = only_task(data)

@@ -91,6 +91,7 @@ def is_copy_of(source, folder):
     return all(torch.equal(ours[name], value) for name, value in theirs.items())
 
 
+@pytest.mark.slow
 def test_a_study_keeps_its_revision_when_the_hub_moves_on(hub, encoder, retrained, tmp_path, monkeypatch):
     folder = open_folder(write_study(tmp_path / "data", NAME, rows=120), tmp_path / "out")
     hub.main = SECOND

@@ -41,7 +41,9 @@ def heads(study, tmp_path, monkeypatch):
 
     def fit(values, **options):
         embedded.clear()
-        spec = ModelSpec.of(folder.study.fixed.with_values({"head_init": "fitted"} | values), folder.tasks)
+        spec = ModelSpec.of(
+            folder.study.fixed.with_values({"head_init": "fitted", "pairs": "concat"} | values), folder.tasks
+        )
         return StartingPoint(folder, spec, CPU).heads(read_encoded(folder, spec, "train"), **options), sum(
             embedded
         )
@@ -59,7 +61,8 @@ def test_rows_are_embedded_once_for_all_recipes_that_read_them_alike(heads, tmp_
     balanced, rows = heads({"class_weights": "balanced"})
     assert rows == 0 and not torch.equal(balanced["heads.0.dense.bias"], first["heads.0.dense.bias"])
     assert [heads(each)[1] for each in ({"pairs": "siamese"}, {"pooling": "first"})] == [2 * 144, 3 * 144]
-    assert heads({"pairs": "cosine"})[0].keys() == {"heads.0.dense.weight", "heads.0.dense.bias"}
+    for pairs in ("cosine", "cross"):
+        assert heads({"pairs": pairs})[0].keys() == {"heads.0.dense.weight", "heads.0.dense.bias"}
 
     for file in (tmp_path / "out/cache").rglob("0-*"):
         file.write_bytes(file.read_bytes()[:-1] + b"\x7f")

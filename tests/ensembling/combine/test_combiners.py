@@ -30,6 +30,7 @@ def blend_of(name, predictions, labels, metric, limit=5):
         for metric in (["macro_f1"] if combiner.classes_only else ["macro_f1", "rmse"])
     ],
 )
+@pytest.mark.slow
 def test_every_combiner_keeps_the_contract(name, metric):
     predictions, labels = simulate(metric, rows=260, classes=2)
     predictions[0] = predictions[0, ::-1]  # a model whose rows are misaligned

@@ -42,6 +42,7 @@ def spec(plan):
 
 
 @pytest.mark.parametrize(("fitting", "share"), [(0.5, 1), (1.5, 1), (2.5, 0.5), (3.5, 0.5), (9, 0.25)])
+@pytest.mark.slow
 def test_the_default_share_of_a_gpu_follows_the_memory_need(spec, fitting, share):
     node = replace(CARD, gpu_memory=fitting * memory_need(spec))
     assert place(Resources(), [HEAD, node], [spec], 100) == Placement(1, share, int(1 / share))

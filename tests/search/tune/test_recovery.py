@@ -121,6 +121,7 @@ def test_a_full_disk_leaves_the_trial_unfinished_and_able_to_go_on(folder, begun
 
 @pytest.mark.parametrize("name", ["proposal.json", "step-*.json"])
 @pytest.mark.parametrize("content", ["", '{"number": 0}'])
+@pytest.mark.slow
 def test_a_damaged_record_is_named_with_a_way_out(folder, name, content):
     (record,) = files(folder, name)
     record.write_text(content)
