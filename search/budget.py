@@ -53,7 +53,6 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
         again = sum(c.train_seconds for c in checkpoints if c.trial in likely and c.step)
         seconds += min(again, RETRAINING_SHARE * budget) * is_small(train)
         # The baselines learn from dev too. Those after the first two spent their time on vectors, now cached.
-        seconds += sum(
-            c.train_seconds for trial in trials[:2] if trial.is_baseline for c in trial.checkpoints
-        )
+        baselines = [trial for trial in trials if trial.is_baseline]
+        seconds += sum(c.train_seconds for trial in baselines[:2] for c in trial.checkpoints)
     return min(seconds, LARGEST_SHARE * budget)
