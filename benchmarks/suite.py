@@ -185,14 +185,15 @@ def run_peer(peer: str, data: DataSet, options: argparse.Namespace) -> Results:
     encoder = snapshot_download(options.peer_encoder, allow_patterns=ENCODER_FILES)
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
     command = [python, HERE / "suite_peers.py", peer, encoder, data.metric, data.train, data.test]
-    started = time.time()
+    # One thread wastes no CPU time on waiting. The peer is then charged as if it had used every core fully.
+    environment["OMP_NUM_THREADS"] = "1"
     subprocess.run(command, cwd=work, env=environment, check=True, stdout=sys.stderr)
     output = json.loads((work / "peer.json").read_text())
     result = {
         "version": output["version"],
         "encoder": options.peer_encoder,
         "cores": os.cpu_count(),
-        "seconds": round(output["trained"] - started, 1),
+        "seconds": round(output["cpu_seconds"] / (os.cpu_count() or 1), 1),
         "test": data.score(output["predictions"]),
     }
     yield peer, result

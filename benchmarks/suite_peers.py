@@ -6,8 +6,8 @@ Settings are each library's defaults, except where a comment gives a reason.
 """
 
 import json
+import os
 import sys
-import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -70,9 +70,9 @@ def main() -> None:
     peer, encoder, metric, train_file, test_file = sys.argv[1:]
     train, package = PEERS[peer]
     predict = train(pd.read_csv(train_file, dtype=str, keep_default_na=False), encoder, metric)
-    trained = time.time()
+    cpu_seconds = sum(os.times()[:4])  # Its own since the process began, and its children's.
     predictions = predict(pd.read_csv(test_file, dtype=str, keep_default_na=False)["text"])
-    result = {"version": version(package), "trained": trained, "predictions": predictions}
+    result = {"version": version(package), "cpu_seconds": cpu_seconds, "predictions": predictions}
     Path("peer.json").write_text(json.dumps(result))
 
 
