@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,9 @@ FOLDER_KEY = "tunesemble_folder"
 SECONDS_TO_CONNECT_AND_ANSWER = (20, 600)
 # Ray kills a stopped job after 3 s unless told otherwise.
 STOP_SECONDS = 60
+# A head's dashboard answers some time before the agent that starts its jobs does.
+AGENT_SECONDS = 60
+NO_AGENT = "No available agent"
 START_SCRIPT = r"""
 # `python` is not Ray's own if Ray was started from a virtual environment that was not activated.
 raylet=$(ps -o ppid= -p "$PPID" 2>/dev/null || sed -n 's/^PPid://p' "/proc/$PPID/status")
@@ -72,10 +76,22 @@ class JobClient(JobSubmissionClient):
             ) from None
 
     def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
-        try:
-            return super()._do_request(method, endpoint, timeout=SECONDS_TO_CONNECT_AND_ANSWER, **options)
-        except requests.RequestException as error:
-            raise self._lost(error) from None
+        give_up = time.monotonic() + AGENT_SECONDS
+        while time.monotonic() < give_up:
+            try:
+                answer = super()._do_request(
+                    method, endpoint, timeout=SECONDS_TO_CONNECT_AND_ANSWER, **options
+                )
+            except requests.RequestException as error:
+                raise self._lost(error) from None
+            if answer.status_code != 500 or not answer.text.startswith(NO_AGENT):
+                return answer
+            time.sleep(1)
+        raise RunError(
+            f"The head at {self.address} takes no jobs, because its agent does not answer. On the head, "
+            "/tmp/ray/session_latest/logs/dashboard_agent.log says why. If its port is in use, start the "
+            "head with another --dashboard-agent-listen-port."
+        )
 
     def _get(self, endpoint: str, query: dict[str, Any], stream: bool = False) -> requests.Response:
         answer = self._do_request("GET", endpoint, params=query, stream=stream)

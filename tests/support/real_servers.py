@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import secrets
 import shutil
 import socket
@@ -9,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,8 @@ from tunesemble.search.tune.launch import end_session
 from tunesemble.search.tune.local_ray import make_private_home, private_ray_environment
 
 BUCKET = "studies"
+# Above Ray's ports for workers, and below those that the kernel gives to connections and to `bind(0)`.
+QUIET_PORTS = range(20_000, 32_768)
 
 
 def wait_for(condition, seconds=600, pause=0.05):
@@ -30,10 +34,21 @@ def wait_for(condition, seconds=600, pause=0.05):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    """TCP ports that neither the kernel nor another test process will hand out while this one lives."""
+    candidates = random.SystemRandom().sample(QUIET_PORTS, 1000)
+    return list(islice(filter(_reserve, candidates), count))
+
+
+def _reserve(port):
+    """The UDP port of the same number is the lock. It is never closed, so it ends with this process."""
+    with socket.socket(type=socket.SOCK_DGRAM) as lock, socket.socket() as probe:
+        try:
+            lock.bind(("127.0.0.1", port))
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+        lock.detach()
+        return True
 
 
 class Server:
@@ -144,13 +159,9 @@ class Cluster:
     def __init__(self, extra):
         self.folder = Path(tempfile.mkdtemp(prefix="tc-", dir="/tmp"))  # Short, for Ray's sockets.
         self.home = make_private_home(self.folder / "home")
-        port, dashboard, agent = free_ports(3)
+        port, dashboard = free_ports(2)
         self.address, self.dashboard = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"
-        self.ports = {
-            "gcs_server_port": port,
-            "dashboard_port": dashboard,
-            "dashboard_agent_listen_port": agent,
-        }
+        self.ports = {"gcs_server_port": port, "dashboard_port": dashboard}
         self.environment = (
             os.environ
             | private_ray_environment()
@@ -198,8 +209,23 @@ def run_node(options):
     node = Node(RayParams(**small | any_ports | options), head=is_head)
     if is_head:
         write_ray_address(node.gcs_address, options["temp_dir"])
+        _wait_for_job_agent(node)
     print("node is up", flush=True)
     sys.stdin.read()  # It closes however the tests end.
+
+
+def _wait_for_job_agent(head):
+    """An agent that cannot bind its port lives on, unregistered, and then the dashboard refuses every job."""
+    from ray._private.ray_constants import KV_NAMESPACE_DASHBOARD
+    from ray.dashboard.consts import DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX
+
+    key = f"{DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX}{head.node_id}".encode()
+    try:
+        assert head.dashboard_agent_listen_port > 0
+        wait_for(lambda: head.get_gcs_client().internal_kv_get(key, KV_NAMESPACE_DASHBOARD), seconds=300)
+    except AssertionError:
+        log = Path(head.get_logs_dir_path(), "dashboard_agent.log").read_text()
+        sys.exit(f"{log}\nThe head cannot take jobs. Its agent's log is above.")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ import pytest
 import requests
 from scipy.stats import pearsonr
 from support.cli import printed_by
+from support.real_servers import free_ports
 from support.studies import command, make_tables, snapshot
 
 import tunesemble
@@ -216,8 +216,7 @@ def test_a_moved_export_loads_registers_and_serves_through_mlflow(finished_copy,
     assert predictions == tunesemble.predict(moved, FRESH["topic"], "topic")["prediction"].tolist()
     assert code.endswith("code/tunesemble/__init__.py") and needless == []
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    [port] = free_ports(1)
     serve = [
         "models",
         "serve",

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
+import requests
 from support.real_servers import free_ports
 from support.studies import make_tables, snapshot
 
@@ -21,6 +22,7 @@ from tunesemble.search.cluster.joining import join_cluster
 from tunesemble.search.cluster.notes import NODE_STARTING
 from tunesemble.search.cluster.placement import Node, Placement, memory_need, place
 from tunesemble.search.jobs import bundle as bundle
+from tunesemble.search.jobs import client as job_client
 from tunesemble.search.jobs import entry as job_entry
 from tunesemble.search.jobs.client import JobClient, dashboard_address
 from tunesemble.search.jobs.lifecycle import folder_on_cluster, refuse_unwise
@@ -149,6 +151,24 @@ def test_the_heads_disk_is_no_default_where_workers_are_elsewhere(nodes):
     client._do_request = lambda *_, **__: answer
     with pytest.raises(InputError, match="Give --out a bucket"):
         refuse_unwise(client, "~/tunesemble/runs/study", is_default=True)
+
+
+def test_a_head_that_is_still_starting_is_waited_for_but_not_for_ever(cloud, monkeypatch):
+    def dashboard(*_, **__):
+        answer = requests.Response()
+        answer.status_code = 200 if cloud.now >= cloud.joins_at else 500
+        answer._content = b"[]" if answer.ok else b"No available agent to submit job, please try again later."
+        return answer
+
+    clock = SimpleNamespace(monotonic=autoscaler.time.time, sleep=autoscaler.time.sleep)
+    monkeypatch.setattr(job_client, "time", clock)
+    monkeypatch.setattr("ray.job_submission.JobSubmissionClient._do_request", dashboard)
+    client = JobClient.__new__(JobClient)
+    client.address = "http://127.0.0.1:8265"
+    with pytest.raises(RunError, match=r"takes no jobs.*dashboard_agent\.log"):
+        client._do_request("POST", "/api/jobs/")
+    cloud.joins_at = cloud.now + 30
+    assert client._do_request("POST", "/api/jobs/").ok
 
 
 def test_the_given_address_beats_the_environments(monkeypatch):
