@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tunesemble.core.errors import InputError, nearest
+from tunesemble.core.errors import InputError
 from tunesemble.core.measurable import groups_of_each_class
 from tunesemble.core.metrics import METRICS, Metric, Scorer
 
@@ -57,7 +57,7 @@ def why_not_measured(
         >>> why_not_measured("macro_f1", [0, 0, 0, 0], classes=2)
         'macro_f1 needs rows of every class'
     """
-    lack = _metric(metric).needs(np.asarray(labels), group_codes(groups, np.size(labels)), classes)
+    lack = METRICS[metric].needs(np.asarray(labels), group_codes(groups, np.size(labels)), classes)
     return lack and f"{metric} needs {lack}"
 
 
@@ -80,7 +80,7 @@ def interval(
         >>> print(f"{found.score:.2f} ({found.low:.2f} to {found.high:.2f})")
         0.90 (0.82 to 0.95)
     """
-    measure, units = _metric(metric), group_codes(groups, np.size(labels))
+    measure, units = METRICS[metric], group_codes(groups, np.size(labels))
     given, truth = np.asarray(predictions), np.asarray(labels)
     least, most = map(float, measure.bounds)
     if why_not_measured(metric, truth, units, _classes(given)):
@@ -88,10 +88,12 @@ def interval(
     score, error, blocks = jackknife(measure.scorer(given, truth), units)
     if blocks == 1:
         return Interval(score, least, most)
-    if np.isinf(most):
+    if least == 0 and np.isinf(most):
         # A loss is skewed to the right, and nearer to normal on a log scale.
         stretch = float(np.exp(_t_quantile(blocks) * error / score)) if score else 1.0
         ends = [score, score / stretch, score * stretch]
+    elif np.isinf(most - least):
+        ends = [score - _t_quantile(blocks) * error, score + _t_quantile(blocks) * error]
     else:
         ends = [score, *_wilson(score, error, _t_quantile(blocks), units.max() + 1, least, most)]
     if measure.kind == "classification":
@@ -132,28 +134,22 @@ def paired_interval(
         >>> print(f"{gain.score:.2f}", gain.low > 0)
         0.88 True
     """
-    measure, units = _metric(metric), group_codes(groups, np.size(labels))
+    measure, units = METRICS[metric], group_codes(groups, np.size(labels))
     ours, theirs, truth = np.asarray(predictions), np.asarray(baseline), np.asarray(labels)
     if why_not_measured(metric, truth, units, _classes(ours)):
         return Interval(np.nan, -np.inf, np.inf)
     gain, error, blocks = paired_jackknife(metric, ours, theirs, truth, units)
     reach = _t_quantile(blocks) * error
     ends = [gain - reach, gain + reach]
-    is_bounded_on_classes = measure.kind == "classification" and np.isfinite(measure.bounds[1])
+    is_bounded_on_classes = measure.kind == "classification" and np.isfinite(measure.bounds).all()
     if is_bounded_on_classes and not np.allclose(ours, theirs):  # A model has no luck against itself.
         (our_worst, our_best), (their_worst, their_best) = (
             _with_unseen_rows(measure, each, truth, units) for each in (ours, theirs)
         )
-        ends += [our_worst - their_best, our_best - their_worst]
+        ends += [measure.sign * (our_worst - their_best), measure.sign * (our_best - their_worst)]
     if max(map(abs, ends)) < ROUNDING * abs(measure.score(theirs, truth)):
         return Interval(0.0, 0.0, 0.0)
     return Interval(gain, min(ends), max(ends))
-
-
-def _metric(name: str) -> Metric:
-    if name not in METRICS:
-        raise InputError(f"Unknown metric {name!r}. {nearest(str(name), METRICS)}")
-    return METRICS[name]
 
 
 def _classes(predictions: np.ndarray) -> int:
@@ -189,7 +185,7 @@ def _with_unseen_rows(
     added = UNSEEN_GROUPS * shares / shares.sum() * np.maximum(rows[rare], 1) / np.maximum(groups[rare], 1)
     found, missed = np.zeros((2, len(rare), classes))
     found[np.arange(len(rare)), rare] = 1
-    if np.isinf(measure.bounds[1]):
+    if np.isinf(measure.bounds).any():
         missed[:] = probabilities.mean(0)  # A guess, since a loss has no worst case.
     else:
         second, commonest = np.argsort(rows)[-2:]

@@ -15,25 +15,50 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tunesemble.core import measurable
+from tunesemble.core.registry import Registry
 
 Scorer = Callable[[np.ndarray], float]  # row weights [rows] -> the score
+RowLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (predictions, labels) -> losses [rows]
 
 # Log loss clips here, whatever the precision, so that one confident mistake costs 16 and not infinity.
 SMALLEST_PROBABILITY = 1e-7
-SCALE_BLIND = ("pearson", "spearman")
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A score, and what the search and the combiners need to know about it.
+
+    Attributes:
+        name: What a task's `metric` says.
+        kind: The kind of task that it scores.
+        prepare: Takes predictions and labels, and returns a function from row weights to the score.
+        bounds: The lowest and highest score; either may be infinite.
+        sign: 1 if higher is better, else -1.
+        loss: What greedy selection minimises in its place, being smoother: "log_loss", "squared_error",
+            "correlation", or a function from predictions and labels to each row's loss, from 0 up.
+            By default, log loss for classes and squared error for scores.
+        threshold: With two classes, whether to fit the probability above which class 1 is the answer.
+        two_classes_only: Refuse a task with more.
+        ordered: The classes must be numbers, so that their indices are in order.
+        scale_blind: Scaling or shifting scores changes nothing, as with a correlation.
+        meaning: A sentence for the report, without its full stop.
+    """
+
     name: str
     kind: Literal["classification", "regression"]
     prepare: Callable[[np.ndarray, np.ndarray], Scorer]
-    bounds: tuple[float, float]
-    sign: int = 1  # +1 if higher is better, else -1
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    sign: int = 1
+    loss: str | RowLoss | None = None
+    threshold: bool = False
     two_classes_only: bool = False
-    uses_decisions: bool = False  # only the predicted class matters, so a threshold can change the score
+    ordered: bool = False
+    scale_blind: bool = False
+    meaning: str = ""
     averages_classes: bool = False  # every class counts alike, so one without rows leaves a part unknown
     needs: measurable.Need = measurable.nothing
+    # The score from (hits, predicted, support), each [..., classes]: a shortcut for many candidates or cuts.
+    of_counts: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None = None
 
     def scorer(self, predictions: ArrayLike, labels: ArrayLike) -> Scorer:
         label_type = np.intp if self.kind == "classification" else np.float64
@@ -41,6 +66,14 @@ class Metric:
 
     def score(self, predictions: ArrayLike, labels: ArrayLike) -> float:
         return self.scorer(predictions, labels)(np.ones(np.shape(labels)))
+
+
+METRICS = Registry[Metric]("metric")
+
+
+def register_metric(metric: Metric) -> Metric:
+    """Lets a task name this metric."""
+    return METRICS.add(metric.name, metric)
 
 
 def _mean_of(values: np.ndarray) -> Scorer:
@@ -141,41 +174,144 @@ def _rmse(scores: np.ndarray, labels: np.ndarray) -> Scorer:
     return lambda weights: squared_error(weights) ** 0.5
 
 
-METRICS: dict[str, Metric] = {
-    metric.name: metric
-    for metric in (
-        Metric("accuracy", "classification", _accuracy, (0, 1), uses_decisions=True),
-        Metric(
-            "macro_f1",
-            "classification",
-            _from_counts(macro_f1_of_counts),
-            (0, 1),
-            uses_decisions=True,
-            averages_classes=True,
-            needs=measurable.enough_classes,
-        ),
-        Metric(
-            "matthews",
-            "classification",
-            _from_counts(matthews_of_counts, spare=1),
-            (-1, 1),
-            uses_decisions=True,
-            needs=measurable.two_classes,
-        ),
-        Metric(
-            "average_precision",
-            "classification",
-            _average_precision,
-            (0, 1),
-            two_classes_only=True,
-            needs=measurable.two_classes,
-        ),
-        Metric("log_loss", "classification", _log_loss, (0, np.inf), sign=-1),
-        Metric("pearson", "regression", _pearson, (-1, 1), needs=measurable.varied_labels),
-        Metric("spearman", "regression", _spearman, (-1, 1), needs=measurable.varied_labels),
-        Metric("rmse", "regression", _rmse, (0, np.inf), sign=-1),
-    )
-}
+def _absolute_errors(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return abs(scores - labels)
+
+
+def _roc_auc(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
+    """Class 1 against every other row. A tie counts half."""
+    levels = tie_levels(probabilities[:, 1])
+
+    def score(weights: np.ndarray) -> float:
+        positives, negatives = (np.bincount(levels, weights * rows) for rows in (labels == 1, labels != 1))
+        pairs = positives.sum() * negatives.sum()
+        return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else 0.5
+
+    return score
+
+
+def _quadratic_kappa(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
+    """From moments, which needs no classes x classes table. A class that the model lacks is the furthest."""
+    last, decisions = probabilities.shape[1] - 1, probabilities.argmax(1) * 1.0
+    known = labels <= last
+    costs = np.where(known, (decisions - labels) ** 2, last**2)
+
+    def score(weights: np.ndarray) -> float:
+        shares = weights / weights.sum()
+        mean = shares @ decisions
+        # What each row's label would cost against a decision drawn at random from all of them.
+        by_chance = shares @ np.where(known, shares @ (decisions - mean) ** 2 + (labels - mean) ** 2, last**2)
+        return float(1 - shares @ costs / by_chance) if by_chance > 1e-12 else 0.0
+
+    return score
+
+
+for _metric in (
+    # No threshold: one half is already the best for calibrated probabilities, and stacking's bias competes
+    # to mend those that are not.
+    Metric(
+        "accuracy",
+        "classification",
+        _accuracy,
+        (0, 1),
+        meaning="Accuracy is the share of rows that get the right class",
+    ),
+    Metric(
+        "macro_f1",
+        "classification",
+        _from_counts(macro_f1_of_counts),
+        (0, 1),
+        threshold=True,
+        meaning="Macro F1 runs from 0 to 1 and counts every class alike, however rare",
+        averages_classes=True,
+        needs=measurable.enough_classes,
+        of_counts=macro_f1_of_counts,
+    ),
+    Metric(
+        "matthews",
+        "classification",
+        _from_counts(matthews_of_counts, spare=1),
+        (-1, 1),
+        threshold=True,
+        meaning="Matthews correlation is 1 if every class is right",
+        needs=measurable.two_classes,
+        of_counts=matthews_of_counts,
+    ),
+    Metric(
+        "quadratic_kappa",
+        "classification",
+        _quadratic_kappa,
+        (-1, 1),
+        threshold=True,
+        ordered=True,
+        meaning="Quadratic weighted kappa is 1 if all is right and 0 for a guess; far misses cost most",
+        needs=measurable.two_classes,
+    ),
+    Metric(
+        "average_precision",
+        "classification",
+        _average_precision,
+        (0, 1),
+        two_classes_only=True,
+        meaning="Average precision is 1 if every positive row is ranked above every negative",
+        needs=measurable.two_classes,
+    ),
+    Metric(
+        "roc_auc",
+        "classification",
+        _roc_auc,
+        (0, 1),
+        two_classes_only=True,
+        meaning="ROC AUC is the chance that a positive row is ranked above a negative one; a guess has 0.5",
+        needs=measurable.two_classes,
+    ),
+    Metric(
+        "log_loss",
+        "classification",
+        _log_loss,
+        (0, np.inf),
+        sign=-1,
+        meaning="Log loss punishes confident mistakes, and lower is better",
+    ),
+    Metric(
+        "pearson",
+        "regression",
+        _pearson,
+        (-1, 1),
+        loss="correlation",
+        scale_blind=True,
+        meaning="Pearson correlation is 1 if predictions rise exactly in step with labels",
+        needs=measurable.varied_labels,
+    ),
+    Metric(
+        "spearman",
+        "regression",
+        _spearman,
+        (-1, 1),
+        loss="correlation",
+        scale_blind=True,
+        meaning="Spearman correlation is 1 if predictions put rows in the labels' order",
+        needs=measurable.varied_labels,
+    ),
+    Metric(
+        "rmse",
+        "regression",
+        _rmse,
+        (0, np.inf),
+        sign=-1,
+        meaning="RMSE is the typical error in the label's own units, and lower is better",
+    ),
+    Metric(
+        "mae",
+        "regression",
+        lambda scores, labels: _mean_of(_absolute_errors(scores, labels)),
+        (0, np.inf),
+        sign=-1,
+        loss=_absolute_errors,
+        meaning="Mean absolute error is in the label's own units, and lower is better",
+    ),
+):
+    register_metric(_metric)
 
 
 def class_report(predictions: ArrayLike, labels: ArrayLike) -> dict[str, Any]:

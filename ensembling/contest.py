@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval, why_not_measured
-from tunesemble.core.metrics import SCALE_BLIND, class_report
+from tunesemble.core.metrics import class_report
 from tunesemble.core.reliability import reliability
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
@@ -116,16 +116,16 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
     held_out = {fold: dev.folds == fold for fold in blends if fold != ALL_ROWS}
     combined = np.empty(sample.predictions.shape[1:])
     for fold, rows in held_out.items():
-        if metric.name in SCALE_BLIND:
+        if metric.scale_blind:
             combined[rows] = _standardised(blends[fold].apply(sample.predictions))[rows]
         else:
             combined[rows] = blends[fold].combine(sample.predictions[np.ix_(blends[fold].members, rows)])
 
     threshold, scorable = None, combined
     if needs_threshold(sample):
-        threshold, scorable = best_threshold(metric.name, combined, sample.labels), combined.copy()
+        threshold, scorable = best_threshold(metric, combined, sample.labels), combined.copy()
         for rows in held_out.values():
-            from_other_folds = best_threshold(metric.name, combined[~rows], sample.labels[~rows])
+            from_other_folds = best_threshold(metric, combined[~rows], sample.labels[~rows])
             scorable[rows] = recentre(combined[rows], from_other_folds)
 
     final = blends[ALL_ROWS]

@@ -162,8 +162,6 @@ def _with_pools(
 
 def _read_sample(problem: Problem, seed: int) -> tuple[Sample, np.ndarray]:
     """With the models that are usable."""
-    if problem.metric not in METRICS:
-        raise InputError(f"Unknown metric {problem.metric!r}. {nearest(str(problem.metric), METRICS)}")
     metric = METRICS[problem.metric]
     predictions, labels = read_problem(problem.predictions, problem.labels, metric)
     usable = finite_models(predictions)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tunesemble.core.metrics import SCALE_BLIND
+from tunesemble.core.metrics import METRICS
 from tunesemble.ensembling.ensemble import Ensemble
 
 
 def in_label_units(ensemble: Ensemble, predictions: ArrayLike, labels: ArrayLike) -> Ensemble:
     """With the least-squares line folded into its blend. The slope is positive, so no score changes."""
-    if ensemble.contest["metric"] not in SCALE_BLIND:
+    if not METRICS[ensemble.contest["metric"]].scale_blind:
         return ensemble
     scores, blend = ensemble.predict(predictions), ensemble.blend
     (variance, covariance), _ = np.cov(scores, np.asarray(labels))

@@ -123,6 +123,9 @@ class Recipe(Section):
     class_weights: Literal["none", "balanced"] = Field(
         "none", description="`balanced` gives every class the same total weight"
     )
+    label_smoothing: float = Field(
+        0.0, ge=0, lt=1, description="Share of each row's target that is spread over all classes"
+    )
 
     learning_rate: float | None = Field(
         None, gt=0, description="The peak rate; by default 5e-5 at width 768, 3e-4 at 128; 1e-3 if frozen"

@@ -141,6 +141,12 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
     # AdamW undoes any constant factor on the gradient of weights that one task has to itself.
     "task_weights": (f"that task among {COMPETITION}", tasks_compete),
     "class_weights": ("a classification task", lambda r, ts: any(t.classes for t in ts)),
+    "label_smoothing": (
+        "a classification task, without the cosine embedding loss",
+        lambda r, ts: any(
+            t.classes and not (_cosine_tasks(r, [t]) and r.cosine.loss == "embedding") for t in ts
+        ),
+    ),
     "warmup": ("schedule: linear", lambda r, ts: r.schedule == "linear"),
     "layer_decay": ("an encoder that is not frozen", lambda r, ts: not r.frozen),
     "dropout": (

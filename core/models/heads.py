@@ -8,15 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunesemble.core.config.recipe import Recipe
-from tunesemble.core.config.task import Task
+from tunesemble.core.config.task import Kind, Task
 from tunesemble.core.models.minbert.dropout import Dropout
 from tunesemble.core.models.minbert.encoder import Dense
+from tunesemble.core.registry import Registry
 
 HEAD_SITE = -1
 
 
 class Head(nn.Module):
     """`forward` takes [sides, rows, width]; there are two sides for a pair that is encoded apart."""
+
+    # True promises pure tensor operations: no `.item()`, no branch on a tensor's value, no tensor made from
+    # Python data. A GPU can then record the step once and replay it. A subclass does not inherit the promise.
+    capturable = False
+
+    def __init_subclass__(cls) -> None:
+        cls.capturable = vars(cls).get("capturable", False)
 
     def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
         super().__init__()
@@ -50,6 +58,22 @@ class Head(nn.Module):
         raise NotImplementedError
 
 
+# By name, then by the kind of task.
+HEADS = Registry[dict[str, type[Head]]]("head")
+
+
+def register_head[H: type[Head]](name: str, kind: Kind) -> Callable[[H], H]:
+    """A class decorator. One name may have a class for each kind of task."""
+
+    def register(head: H) -> H:
+        if name not in HEADS or kind in HEADS[name]:
+            HEADS.add(name, {})
+        HEADS[name][kind] = head
+        return head
+
+    return register
+
+
 def _cosine(pooled: Tensor) -> Tensor:
     return F.cosine_similarity(pooled[0], pooled[1])
 
@@ -61,7 +85,7 @@ def _two_classes(logit: Tensor) -> Tensor:
 
 class ClassHead(Head):
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(output, labels, reduction="none")
+        return F.cross_entropy(output, labels, reduction="none", label_smoothing=self.recipe.label_smoothing)
 
     def divergence(self, output: Tensor, other: Tensor) -> Tensor:
         log_p, log_q = output.log_softmax(-1), other.log_softmax(-1)
@@ -71,7 +95,10 @@ class ClassHead(Head):
         return output.softmax(-1)
 
 
+@register_head("linear", "classification")
 class LinearClasses(ClassHead):
+    capturable = True
+
     def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
         super().__init__(task, recipe, inputs)
         self.dense = Dense(inputs, len(task.classes) if len(task.classes) > 2 else 1)
@@ -81,8 +108,11 @@ class LinearClasses(ClassHead):
         return logits if logits.shape[1] > 1 else _two_classes(logits)
 
 
+@register_head("linear", "regression")
 class LinearScore(Head):
     """Learns standardised labels, so that their unit changes nothing."""
+
+    capturable = True
 
     def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
         super().__init__(task, recipe, inputs)
@@ -101,9 +131,11 @@ class LinearScore(Head):
         return output * self.task.std + self.task.mean
 
 
+@register_head("cosine_standard", "classification")
 class CosineClasses(ClassHead):
     """The cosine as a logit. The slope is fixed, since at an encoder's learning rate it would not move."""
 
+    capturable = True
     SLOPE = 10.0
     midpoint = 0.5
 
@@ -122,8 +154,11 @@ SCALINGS: dict[str, Callable[[Tensor, float, float], tuple[Tensor, float]]] = {
 }
 
 
+@register_head("cosine_standard", "regression")
 class CosineScore(Head):
     """The output is the bare cosine; the loss scaling says how it is compared with labels."""
+
+    capturable = True
 
     def _scale(self, cos: Tensor) -> tuple[Tensor, float]:
         return SCALINGS[self.recipe.loss_scaling](cos, self.task.low, self.task.high)
@@ -150,7 +185,10 @@ def _embedding_loss(cos: Tensor, alike: Tensor, margin: float) -> Tensor:
     return torch.where(alike, 1 - cos, F.relu(cos - margin))
 
 
+@register_head("cosine_embedding", "classification")
 class EmbeddingClasses(CosineClasses):
+    capturable = True
+
     def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
         super().__init__(task, recipe, inputs)
         self.midpoint = (1 + recipe.cosine.margin) / 2
@@ -160,8 +198,11 @@ class EmbeddingClasses(CosineClasses):
         return _embedding_loss(output[:, 1] / self.SLOPE + self.midpoint, alike, self.recipe.cosine.margin)
 
 
+@register_head("cosine_embedding", "regression")
 class EmbeddingScore(CosineScore):
     """Labels above the middle of their range count as alike. The margin stands for the lowest label."""
+
+    capturable = True
 
     def _scale(self, cos: Tensor) -> tuple[Tensor, float]:
         margin = self.recipe.cosine.margin
@@ -171,19 +212,8 @@ class EmbeddingScore(CosineScore):
         return _embedding_loss(output, labels > 0.5, self.recipe.cosine.margin)
 
 
-# (how the vectors are scored, the task's kind)
-HEADS: dict[tuple[str, str], type[Head]] = {
-    ("linear", "classification"): LinearClasses,
-    ("linear", "regression"): LinearScore,
-    ("standard", "classification"): CosineClasses,
-    ("standard", "regression"): CosineScore,
-    ("embedding", "classification"): EmbeddingClasses,
-    ("embedding", "regression"): EmbeddingScore,
-}
-
-
 def build_head(task: Task, recipe: Recipe, width: int) -> Head:
     apart = task.is_pair and recipe.pairs != "cross"
-    scoring = recipe.cosine.loss if apart and recipe.pairs == "cosine" else "linear"
+    name = f"cosine_{recipe.cosine.loss}" if apart and recipe.pairs == "cosine" else "linear"
     vectors = 1 if not apart else 4 if recipe.pairs == "siamese" else 2
-    return HEADS[scoring, task.kind](task, recipe, vectors * width)
+    return HEADS[name][task.kind](task, recipe, vectors * width)

@@ -39,7 +39,7 @@ def read_problem(predictions: ArrayLike, labels: ArrayLike, metric: Metric) -> t
     if (truth % 1).any() or truth.min() < 0:
         raise InputError(
             f"{metric.name} needs labels that are class indices (0, 1, ...). "
-            "For scores, choose the metric pearson, spearman or rmse."
+            "For scores, choose the metric pearson, spearman, rmse or mae."
         )
     if given.ndim == 3 and given.shape[2] > 1:
         classes = given.shape[2]

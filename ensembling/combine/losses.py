@@ -1,10 +1,11 @@
 """What greedy selection minimises, computed for every candidate at once."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from tunesemble.core.metrics import macro_f1_of_counts, matthews_of_counts, mid_ranks, tie_levels
+from tunesemble.core.metrics import RowLoss, mid_ranks, tie_levels
 from tunesemble.ensembling.combine.sample import Sample
 
 # (models picked so far, with repeats; candidates) -> the loss of the mean after adding each candidate
@@ -17,12 +18,16 @@ FEW_CLASSES = 8  # up to here a running maximum is several times faster than arg
 def smooth_loss(sample: Sample, row_weights: np.ndarray | None = None) -> Loss:
     """The smooth loss nearest the metric. It is never negative, and zero only for perfect predictions."""
     weights = np.ones(len(sample.labels)) if row_weights is None else row_weights
-    return SMOOTH_LOSSES.get(sample.metric.name, _log_loss)(sample, weights / weights.sum())
+    loss = sample.metric.loss or ("log_loss" if sample.classes else "squared_error")
+    build = SMOOTH_LOSSES[loss] if isinstance(loss, str) else partial(_mean_of_rows, loss)
+    return build(sample, weights / weights.sum())
 
 
 def metric_loss(sample: Sample) -> Loss:
     """A loss that orders candidates exactly as the metric does."""
-    return METRIC_LOSSES.get(sample.metric.name, smooth_loss)(sample)
+    if sample.metric.of_counts:
+        return _of_counts(sample, sample.metric.of_counts)
+    return SHORTCUTS.get(sample.metric.name, _one_by_one)(sample)
 
 
 def _in_chunks(outputs: np.ndarray, loss_of_sums: Callable[[np.ndarray, int], np.ndarray]) -> Loss:
@@ -46,6 +51,13 @@ def _in_chunks(outputs: np.ndarray, loss_of_sums: Callable[[np.ndarray, int], np
         return losses
 
     return loss
+
+
+def _mean_of_rows(row_loss: RowLoss, sample: Sample, weights: np.ndarray) -> Loss:
+    return _in_chunks(
+        sample.predictions,
+        lambda sums, terms: np.array([weights @ row_loss(each / terms, sample.labels) for each in sums]),
+    )
 
 
 def _log_loss(sample: Sample, weights: np.ndarray) -> Loss:
@@ -134,9 +146,10 @@ def _of_counts(sample: Sample, formula: Callable[..., np.ndarray]) -> Loss:
     return _of_decisions(sample, signed_score)
 
 
-def _average_precision(sample: Sample) -> Loss:
+def _one_by_one(sample: Sample) -> Loss:
     return _in_chunks(
-        sample.predictions, lambda sums, terms: 1 - np.array([sample.signed_score(each) for each in sums])
+        sample.predictions,
+        lambda sums, terms: -np.array([sample.signed_score(each / terms) for each in sums]),
     )
 
 
@@ -157,12 +170,14 @@ def _spearman(sample: Sample) -> Loss:
     return _in_chunks(sample.predictions, of_sums)
 
 
-SMOOTH_LOSSES = {"pearson": _pearson, "spearman": _pearson, "rmse": _squared_error}
+# What `Metric.loss` may name.
+SMOOTH_LOSSES = {"log_loss": _log_loss, "squared_error": _squared_error, "correlation": _pearson}
 
-METRIC_LOSSES: dict[str, Callable[[Sample], Loss]] = {
+# By metric: the order that `_one_by_one` gives, but faster.
+SHORTCUTS: dict[str, Callable[[Sample], Loss]] = {
     "accuracy": _accuracy,
-    "macro_f1": lambda sample: _of_counts(sample, macro_f1_of_counts),
-    "matthews": lambda sample: _of_counts(sample, matthews_of_counts),
-    "average_precision": _average_precision,
     "spearman": _spearman,
+    "log_loss": smooth_loss,
+    "pearson": smooth_loss,
+    "rmse": smooth_loss,
 }

@@ -2,31 +2,47 @@
 
 import numpy as np
 
-from tunesemble.core.metrics import macro_f1_of_counts, matthews_of_counts
+from tunesemble.core.metrics import Metric
 from tunesemble.ensembling.combine.sample import Sample
 
-# Accuracy is absent: one half is already its best threshold for calibrated probabilities, and stacking's
-# bias competes to mend those that are not.
-FORMULAS = {"macro_f1": macro_f1_of_counts, "matthews": matthews_of_counts}
+MOST_CUTS = 200  # for a metric that must score each cut on every row
 
 
 def needs_threshold(sample: Sample) -> bool:
-    return sample.classes == 2 and sample.metric.name in FORMULAS
+    return sample.classes == 2 and sample.metric.threshold
 
 
-def best_threshold(metric: str, probabilities: np.ndarray, labels: np.ndarray) -> float:
+def best_threshold(metric: Metric, probabilities: np.ndarray, labels: np.ndarray) -> float:
     """The best cut between two neighbouring probabilities; among equals, the nearest to one half."""
-    order = np.argsort(probabilities[:, 1])
-    ascending, positives = probabilities[order, 1], labels[order]
-    distinct = np.unique(ascending.clip(0, 1))
-    cuts = np.append((distinct[1:] + distinct[:-1]) / 2, 0.5)
-    below = np.searchsorted(ascending, cuts, side="right")
-    positives_below = np.append(0.0, positives.cumsum())[below]
-    hits = np.stack([below - positives_below, positives.sum() - positives_below], axis=1)
-    predicted = np.stack([below, len(labels) - below], axis=1) * 1.0
-    scores = FORMULAS[metric](hits, predicted, np.bincount(labels, minlength=2) * 1.0)
+    distinct = np.unique(probabilities[:, 1].clip(0, 1))
+    cuts = (distinct[1:] + distinct[:-1]) / 2
+    if metric.of_counts:
+        cuts = np.append(cuts, 0.5)
+        scores = metric.sign * metric.of_counts(*_counts(probabilities[:, 1], labels, cuts))
+    else:
+        cuts = np.append(_likeliest_cuts(cuts, probabilities[:, 1], labels), 0.5)
+        scores = metric.sign * np.array([metric.score(recentre(probabilities, cut), labels) for cut in cuts])
     best = cuts[scores >= scores.max() - 1e-12]
     return float(best[abs(best - 0.5).argmin()])
+
+
+def _likeliest_cuts(cuts: np.ndarray, positive: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Evenly spaced among the rows of each class, so that a rare class has as many as a common one."""
+    if len(cuts) <= MOST_CUTS:
+        return cuts
+    shares = np.linspace(0, 1, MOST_CUTS // 2)
+    marks = [np.quantile(positive[labels == label], shares) for label in np.unique(labels)]
+    return cuts[np.unique((np.searchsorted(cuts, marks) - 1).clip(0))]
+
+
+def _counts(positive: np.ndarray, labels: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Hits and predictions [cuts, 2], and the rows of each class."""
+    order = np.argsort(positive)
+    below = np.searchsorted(positive[order], cuts, side="right")
+    positives_below = np.append(0.0, labels[order].cumsum())[below]
+    hits = np.stack([below - positives_below, labels.sum() - positives_below], axis=1)
+    predicted = np.stack([below, len(labels) - below], axis=1) * 1.0
+    return hits, predicted, np.bincount(labels, minlength=2) * 1.0
 
 
 def recentre(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:

@@ -16,16 +16,6 @@ from tunesemble.reports.html.plots import draw_intervals
 from tunesemble.reports.summary import against_baselines
 from tunesemble.reports.terminal import listed, number, score_notes
 
-MEANINGS = {
-    "accuracy": "Accuracy is the share of rows that get the right class",
-    "macro_f1": "Macro F1 runs from 0 to 1 and counts every class alike, however rare",
-    "matthews": "Matthews correlation is 1 if every class is right",
-    "average_precision": "Average precision is 1 if every positive row is ranked above every negative",
-    "log_loss": "Log loss punishes confident mistakes, and lower is better",
-    "pearson": "Pearson correlation is 1 if predictions rise exactly in step with labels",
-    "spearman": "Spearman correlation is 1 if predictions put rows in the labels' order",
-    "rmse": "RMSE is the typical error in the label's own units, and lower is better",
-}
 GUIDE = (
     "The holdout is rows that no training and no choice has seen; dev is the rows used to compare trials. "
     "Each score has a 95% interval: the range in which the score on more such data is likely to lie. "
@@ -86,7 +76,7 @@ def _panel(task: TaskEvidence) -> Panel:
     rows = score_table(task).dropna(subset=split).filter(regex=f"^model|^{split}")
     rows = rows.rename(columns=lambda column: column.replace(split, "score"))
     plot = Plot("scores", f"On {size:,} {split} rows", rows, partial(draw_intervals, label=task.task.metric))
-    sentences = [MEANINGS.get(task.task.metric, f"The metric is {task.task.metric}") + "."]
+    sentences = [(METRICS[task.task.metric].meaning or f"The metric is {task.task.metric}") + "."]
     if task.dev.score is not None:
         sentences.append(f"Guessing without reading would score {number(guessing_score(task))} on dev.")
     sentences += [note[0].upper() + note[1:] for note in score_notes(task.dev_not_measured, task.holdout)]

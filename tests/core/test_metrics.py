@@ -10,6 +10,11 @@ ORACLES = {
     "macro_f1": lambda p, y: reference.f1_score(y, p.argmax(1), average="macro"),
     "matthews": lambda p, y: reference.matthews_corrcoef(y, p.argmax(1)),
     "average_precision": lambda p, y: reference.average_precision_score(y, p[:, 1]),
+    "quadratic_kappa": lambda p, y: reference.cohen_kappa_score(
+        y, p.argmax(1), labels=range(p.shape[1]), weights="quadratic"
+    ),
+    "roc_auc": lambda p, y: reference.roc_auc_score(y, p[:, 1]),
+    "mae": lambda p, y: reference.mean_absolute_error(y, p),
     "log_loss": lambda p, y: reference.log_loss(y, p, labels=range(p.shape[1])),
     "pearson": lambda p, y: stats.pearsonr(p, y)[0],
     "spearman": lambda p, y: stats.spearmanr(p, y)[0],
@@ -61,8 +66,17 @@ def test_degenerate_classes_give_finite_scores():
     always_first = np.array([[1.0, 0.0]] * 4)
     assert METRICS["matthews"].score(always_first, [0, 1, 0, 1]) == 0
     assert METRICS["average_precision"].score(always_first, [0, 0, 0, 0]) == 0
+    assert METRICS["roc_auc"].score(always_first, [0, 0, 0, 0]) == 0.5
+    assert METRICS["quadratic_kappa"].score(always_first, [0, 0, 0, 0]) == 0
     assert METRICS["macro_f1"].score(always_first, [0, 0, 0, 0]) == 1
     assert METRICS["log_loss"].score(always_first, [1, 1, 1, 1]) == pytest.approx(-np.log(1e-7))
+
+
+def test_under_kappa_a_class_that_the_model_lacks_is_the_furthest_miss():
+    predictions, labels = np.eye(3)[[0, 1, 2, 2]], [0, 1, 2, 3]
+    costs = np.vstack([np.subtract.outer(range(3), range(3)) ** 2, [4, 4, 4]])  # [label, decision]
+    by_chance = costs[np.ix_(labels, [0, 1, 2, 2])].mean()
+    assert METRICS["quadratic_kappa"].score(predictions, labels) == pytest.approx(1 - 1 / by_chance)
 
 
 def test_class_report_matches_scikit_learn():

@@ -113,15 +113,27 @@ def test_a_clear_winner_has_no_selection_bias():
     assert selection_bias(sample_of(predictions, labels, "rmse"), predictions, 2) == 0
 
 
-@pytest.mark.parametrize("metric", ["macro_f1", "matthews"])
+@pytest.mark.parametrize("metric", ["macro_f1", "matthews", "quadratic_kappa"])
 def test_the_threshold_is_the_best_of_all_cuts(metric):
     for seed in range(5):
         (predictions,), labels = simulate(metric, models=1, rows=40, classes=2, seed=seed)
         predictions = predictions.round(1)
         decisions = [np.eye(2)[(predictions[:, 1] > cut) * 1] for cut in np.unique(predictions[:, 1])[:-1]]
-        found = recentre(predictions, best_threshold(metric, predictions, labels))
+        found = recentre(predictions, best_threshold(METRICS[metric], predictions, labels))
         best = max(METRICS[metric].score(each, labels) for each in decisions)
         assert METRICS[metric].score(found, labels) == pytest.approx(best)
+
+
+def test_among_many_rows_a_few_cuts_come_near_the_best():
+    random = np.random.default_rng(0)
+    labels = (random.random(5000) < 0.01) * 1
+    positive = expit(4 * labels - 7 + random.normal(size=5000))
+    predictions, exact = np.stack([1 - positive, positive], axis=1), METRICS["matthews"]
+    best, found = (
+        exact.score(recentre(predictions, best_threshold(metric, predictions, labels)), labels)
+        for metric in (exact, replace(exact, of_counts=None))
+    )
+    assert found == pytest.approx(best, abs=0.002)
 
 
 def test_a_threshold_finds_a_rare_class():

@@ -58,6 +58,7 @@ CHANGES = {
         [{"max_rows": None, "batch_size": 4, "tasks": ["match", "score"], "epochs": 2}],
     ),
     "class_weights": (["balanced"], [TOPIC, EMBEDDING | MATCH, SCORE]),
+    "label_smoothing": ([0.1], [TOPIC, COSINE | MATCH, EMBEDDING | MATCH, SCORE]),
     "learning_rate": ([2e-3], [{}]),
     "schedule": (["constant", "plateau"], [{}]),
     "warmup": ([0.5], [{}, {"schedule": "constant"}, {"schedule": "plateau"}]),

@@ -82,7 +82,12 @@ def test_greedy_selection_matches_a_plain_loop_over_the_metric(metric):
 
 @pytest.mark.parametrize(
     ("metric", "smooth", "as_loss"),
-    [("matthews", "log_loss", float), ("spearman", "pearson", lambda r: 1 - r), ("rmse", "rmse", np.square)],
+    [
+        ("matthews", "log_loss", float),
+        ("spearman", "pearson", lambda r: 1 - r),
+        ("rmse", "rmse", np.square),
+        ("mae", "mae", float),
+    ],
 )
 def test_smooth_losses_follow_a_resample(metric, smooth, as_loss):
     predictions, labels = simulate(metric)
