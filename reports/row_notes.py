@@ -20,6 +20,7 @@ def row_notes(facts: dict[str, Any]) -> Iterator[str]:
             + (f" ({marks}; see the task's `missing`)" if marks else "")
             + f", {places}{', ...' if shown < facts['skipped'] else ''}"
         )
+    yield from time_notes(facts)
     yield from map(dropped_rows, facts["dropped"])
     if facts["unknown_classes"]:
         yield f"{facts['unknown_classes']} holdout rows have a class that train lacks, and count as wrong"
@@ -32,3 +33,11 @@ def row_notes(facts: dict[str, Any]) -> Iterator[str]:
         f"{n} of {facts['rows'][split]} in {split}" for split, n in facts["near_copies"].items() if n
     ]:
         yield f"near copies of a training row: {', '.join(near)}"
+
+
+def time_notes(facts: dict[str, Any]) -> Iterator[str]:
+    if periods := facts.get("periods"):
+        spans = (f"{split} from {first} to {last}" for split, (first, last) in periods.items())
+        yield f"split by time: {'; '.join(spans)}"
+    if facts.get("undated"):
+        yield f"{facts['undated']} rows have no time, and stay in train"

@@ -42,6 +42,11 @@ class TaskSource(Section):
     group: str | None = Field(
         None, description="A column whose rows stay together in every split, fold and resample."
     )
+    time: str | None = Field(
+        None,
+        description="A column of dates or numbers in the training file. The holdout is then its latest rows, "
+        "and dev those just before.",
+    )
     missing: tuple[str, ...] | None = Field(
         None,
         description='Labels that mean "no label", such as ["-", -1]. Their rows are skipped and counted. '
@@ -125,6 +130,10 @@ class TaskSource(Section):
             raise ValueError(f"the label column {self.label!r} is also a text column")
         if self.group and fold(self.group) == fold(self.label):
             raise ValueError(f"the label column {self.label!r} is also the group column")
+        if self.time and fold(self.time) in {*texts, fold(self.label)}:
+            raise ValueError(f"the time column {self.time!r} is also the text or the label")
+        if self.time and self.dev and self.holdout:
+            raise ValueError("time would have no effect, since dev and holdout are both files. Remove it")
         return self
 
 

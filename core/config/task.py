@@ -18,6 +18,7 @@ class Task(Section):
     label: str
     id: str | None = None
     group: str | None = None
+    time: str | None = None
     # The labels that mean "no label", as class keys. None in a task of format 1, which did not record them.
     missing: tuple[str, ...] | None = None
     single_label: bool = False

@@ -30,6 +30,7 @@ from tunesemble.core.data.missing import missing_marks, refuse_new_sentinels
 from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
 from tunesemble.core.data.tables import Source, counting_left_out, source_name
+from tunesemble.core.data.times import rank_times
 from tunesemble.core.errors import InputError
 from tunesemble.core.intervals import why_not_measured
 from tunesemble.core.metrics import METRICS
@@ -112,7 +113,8 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rule
         source: Source = frames.get(path, path)
         files.names[role] = source_name(source)
         labelled = role != "test"
-        require = (task.id, task.group) if labelled else (task.id,)
+        time = task.time if role == "train" else None
+        require = (task.id, task.group, time) if labelled else (task.id,)
         try:
             with counting_left_out() as left_out:
                 files.rows[role] = read_rows(source, task, given.reading, labelled=labelled, require=require)
@@ -120,6 +122,9 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rule
                 files.left_out[role] = dict(left_out)
             if labelled:
                 _read_labels(files, role, infer_missing=given.missing is None)
+            if time:
+                rows = files.rows[role]
+                rows["time"] = rank_times(rows["written_time"], time, files.names[role])
         except InputError as error:
             error.args = (f"tasks.{name}.{role}: {error}",)
             raise
@@ -254,6 +259,13 @@ def _facts(
     else:
         facts["range"] = {role: [float(v.min()), float(v.max())] for role, v in labels.items()}
     rows = division.rows
+    if task.time:
+        facts["periods"] = {
+            role: dated.sort_values(["time", "written_time"])["written_time"].iloc[[0, -1]].tolist()
+            for role in ROLES
+            if "time" in rows[role] and len(dated := rows[role][rows[role]["time"] > 0])
+        }
+        facts["undated"] = int((rows["train"]["time"] == 0).sum())
     marks = pd.concat(files.skipped.values()).str.strip().value_counts().sort_index()
     return facts | {
         "duplicates": {role: int(rows[role]["example"].duplicated().sum()) for role in ROLES},

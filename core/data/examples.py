@@ -11,7 +11,8 @@ An *examples frame* has these columns:
 
 *Rows* are the form before the classes are known. They are indexed by line, and their `label` is a class key
 or a float. They also have the label as `written`, the texts' plain `words`, and two hashes: `example`, which
-copies share, and `cluster`, which near copies share too once they are joined.
+copies share, and `cluster`, which near copies share too once they are joined. The rows of a
+training file with times have `written_time` and its rank, `time`.
 """
 
 import unicodedata
@@ -96,6 +97,8 @@ def read_rows(
             {group: class_key(group) for group in table[task.group].unique()}
         )
     rows["given_id"] = table.get(task.id, "")
+    if task.time in table:
+        rows["written_time"] = table[task.time]
     if labelled:
         rows["written"] = table[task.label]
     return rows

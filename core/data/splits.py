@@ -41,6 +41,10 @@ class TaskSplit:
             self.rows[role] = self.rows[role][~unwanted]
             self.dropped.append({"split": role, "rows": int(unwanted.sum()), "why": why})
 
+    def set_aside(self, role: str, chosen: pd.Series) -> None:
+        train = self.rows["train"]
+        self.rows[role], self.rows["train"] = train[chosen], train[~chosen]
+
 
 def divide(tasks: Mapping[str, TaskSplit], split: Split, near: NearCopies, rules: DataRules) -> None:
     _number_groups(tasks.values(), split.seed)
@@ -53,20 +57,30 @@ def divide(tasks: Mapping[str, TaskSplit], split: Split, near: NearCopies, rules
     for role, size in (("holdout", split.holdout), ("dev", split.dev)):
         lacking = {name: task for name, task in tasks.items() if role not in task.rows}
         wanted = {name: _row_count(size, role, totals[name], name) for name in lacking}
+        timed = {name: task for name, task in lacking.items() if "time" in task.rows["train"]}
+        for name, task in timed.items():
+            _set_aside_latest(task, name, role, wanted[name], capped=size == "auto")
+            del lacking[name]
+        # The other tasks follow these, for the groups that they share with them.
+        latest, earlier = (
+            [group_hash for task in timed.values() for group_hash in task.rows[r]["group_hash"].tolist()]
+            for r in (role, "train")
+        )
         queues = (
             _holdout_queues(lacking) if role == "holdout" else _dev_queues(lacking, tasks.values(), rules)
         )
-        chosen = _choose(queues, wanted)
+        chosen = _choose(queues, wanted, latest, earlier)
         if size == "auto":
             # The cap reads labels only outside the uncapped choice, and then chooses within it.
-            wanted = {name: min(wanted[name], _cap(task, chosen)) for name, task in lacking.items()}
+            for name, task in lacking.items():
+                wanted[name] = min(wanted[name], _cap(task, task.rows["train"]["group_hash"].isin(chosen)))
             queues = {name: queue[queue.index.isin(chosen)] for name, queue in queues.items()}
-            chosen = _choose(queues, wanted)
+            chosen = _choose(queues, wanted, latest, earlier)
         for task in lacking.values():
-            train = task.rows["train"]
-            aside = train["group_hash"].isin(chosen)
-            task.rows[role], task.rows["train"] = train[aside], train[~aside]
+            task.set_aside(role, task.rows["train"]["group_hash"].isin(chosen))
         _drop_copies(tasks.values(), of=role, from_roles=("train",))
+        for name, task in timed.items():
+            _refuse_lasting_groups(task, name)
 
 
 def _number_groups(tasks: Collection[TaskSplit], seed: int) -> None:
@@ -106,11 +120,13 @@ def _drop_copies(tasks: Collection[TaskSplit], of: str, from_roles: tuple[str, .
         return
     taken = pd.concat(guarded)
     for task in tasks:
-        for role in from_roles:
-            for column, noun in (("example", "example"), ("group_hash", "group")):
-                if role in task.rows:
-                    copies = task.rows[role][column].isin(taken[column])
-                    task.drop(role, copies, f"the same {noun} is in a {of} set")
+        for role in filter(task.rows.__contains__, from_roles):
+            copies = task.rows[role]["example"].isin(taken["example"])
+            task.drop(role, copies, f"the same example is in a {of} set")
+            for cause, is_named in (("the same group", True), ("a near copy", False)):
+                rows = task.rows[role]
+                related = rows["group_hash"].isin(taken["group_hash"]) & ((rows["group"] != "") == is_named)
+                task.drop(role, related, f"{cause} is in a {of} set")
 
 
 def _row_count(size: Size, role: str, total: int, name: str) -> int:
@@ -121,9 +137,45 @@ def _row_count(size: Size, role: str, total: int, name: str) -> int:
     return max(round(size * total), 1) if 0 < size < 1 else int(size)
 
 
-def _cap(task: TaskSplit, chosen: list[int]) -> int:
+def _set_aside_latest(task: TaskSplit, name: str, role: str, wanted: int, capped: bool) -> None:
+    """Equal times stay together. Earlier rows of the same example or group are dropped afterwards."""
     train = task.rows["train"]
-    labels = train.loc[~train["group_hash"].isin(chosen), "label"]
+    from_each_time = train.loc[train["time"] > 0, "time"].value_counts().sort_index(ascending=False).cumsum()
+    # The earliest time is left for train, and the next for a dev that is still to come.
+    counts = from_each_time.iloc[: -2 if role == "holdout" and "dev" not in task.rows else -1]
+    if wanted and counts.empty:
+        raise InputError(
+            f"tasks.{name}.time: too few different times for {role} to be later than train. "
+            "Use a finer column, or remove `time`."
+        )
+
+    def latest(rows: int) -> pd.Series:
+        # Nearest by ratio: for 100 rows, 500 serve better than 3.
+        return train["time"] >= ((counts / rows).map(math.log).abs().idxmin() if rows else math.inf)
+
+    chosen = latest(wanted)
+    if capped:
+        chosen = latest(min(wanted, _cap(task, chosen)))
+    if role == "dev" and task.has_classes:
+        # A class that began in dev's period could not be learnt, so train gets its earlier half.
+        late = train[chosen & ~train["label"].isin(train.loc[~chosen, "label"])]
+        chosen[late.index[late["time"] <= late.groupby("label")["time"].transform("median")]] = False
+    task.set_aside(role, chosen)
+
+
+def _refuse_lasting_groups(task: TaskSplit, name: str) -> None:
+    """Groups that go on through time, such as regular customers, leave little of the past to learn from."""
+    lost = sum(int(d["rows"]) for d in task.dropped if d["split"] == "train" and "group" in str(d["why"]))
+    if lost > len(task.rows["train"]):
+        raise InputError(
+            f"tasks.{name}: {lost:,} earlier rows would be dropped, since their groups are also among the "
+            "latest. If the model will meet the same groups again, remove `group`; to score it on new "
+            "groups, remove `time`."
+        )
+
+
+def _cap(task: TaskSplit, chosen: pd.Series) -> int:
+    labels = task.rows["train"].loc[~chosen, "label"]
     if not task.has_classes or labels.empty:
         return AUTO_CAP_ROWS
     return max(AUTO_CAP_ROWS, math.ceil(AUTO_CAP_ROWS_PER_CLASS * len(labels) / labels.value_counts().min()))
@@ -159,10 +211,14 @@ def _dev_queues(
     return {name: queue[~queue.index.isin(last_of_a_class)] for name, queue in queues.items()}
 
 
-def _choose(queues: Mapping[str, pd.Series], wanted: Mapping[str, int]) -> list[int]:
-    """The group hashes to set aside, such that each task gets as near its wanted rows as groups allow."""
-    chosen: list[int] = []
-    settled: list[int] = []
+def _choose(
+    queues: Mapping[str, pd.Series], wanted: Mapping[str, int], aside: list[int], kept: list[int]
+) -> list[int]:
+    """The group hashes to set aside, such that each task gets as near its wanted rows as groups allow.
+
+    Other tasks have already set some groups `aside`, and `kept` others.
+    """
+    chosen, settled = [*aside], [*aside, *kept]
     # A task counts what smaller tasks chose, and takes other groups of theirs only as a last resort.
     for name in sorted(queues, key=lambda name: (queues[name].sum(), name)):
         queue = queues[name]

@@ -1,5 +1,6 @@
 """For `init`: the tasks that a folder of tables offers, each proved by reading and splitting it."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -12,12 +13,21 @@ from tunesemble.core.data.dataset import TaskData, prepare
 from tunesemble.core.data.missing import likely_missing
 from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.tables import Columns, read_chunks, read_header
+from tunesemble.core.data.times import rank_times
 from tunesemble.core.errors import InputError
-from tunesemble.core.starter.columns import FAMILIAR_NAMES, SCORE_NAMES, Guess, guess_columns
+from tunesemble.core.starter.columns import (
+    FAMILIAR_NAMES,
+    SAMPLE_ROWS,
+    SCORE_NAMES,
+    Column,
+    Guess,
+    guess_columns,
+)
 from tunesemble.core.starter.files import Files, group_files
 from tunesemble.core.starter.groups import guess_group
 
 MOST_NAME_BYTES = 70
+TIME_NAMES = frozenset({"timestamp", "date", "created"})
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Candidate:
     source: TaskSource
     guess: Guess
     test_has_labels: bool
+    time: str | None  # only suggested, since it changes what the score means
 
 
 @dataclass(frozen=True)
@@ -97,7 +108,20 @@ def _candidate(files: Files, reading: ReadOptions, skipped: list[str]) -> Candid
         **{role: str(files[role]) for role in first_rows},
     }
     test = first_rows.get("test", {})
-    return Candidate(parse(TaskSource, settings, train), guess, label in test and test[label].nunique() > 1)
+    time = None if len(scored) == 2 else _guess_time(table.drop(columns=[*texts, label]))
+    has_labels = label in test and test[label].nunique() > 1
+    return Candidate(parse(TaskSource, settings, train), guess, has_labels, time)
+
+
+def _guess_time(table: pd.DataFrame) -> str | None:
+    """The first column of dates, or of numbers that are named as times."""
+    for place, name in enumerate(table):
+        column = Column.of(name, place, table[name])
+        if len(column.counts) > 2 and (not column.is_numeric or column.is_named(TIME_NAMES)):
+            with suppress(InputError):
+                rank_times(table[name].head(SAMPLE_ROWS), name, name)
+                return name
+    return None
 
 
 def _task_name(wish: str, taken: dict[str, Candidate]) -> str:

@@ -72,6 +72,8 @@ def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
             yield f"{marks}  # every label is taken for a class; list any that means no label"
     if source.group:
         yield f"group: {quoted(source.group)}  # rows that share this are related, so they stay on one side"
+    if time := proposed.candidate.time:
+        yield f"# time: {quoted(time)}  # remove the first # to score on the latest rows, as on the future"
     if is_uneven(proposed.data):
         yield "metric: macro_f1  # the classes are uneven, and accuracy would overlook the rare ones"
     if source.id:

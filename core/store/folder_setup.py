@@ -69,7 +69,7 @@ def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | N
     if folder.study.split != study.split:
         return "The split has changed"
     for name, data in dataset.tasks.items():
-        for key in ("kind", "metric", "text", "label", "group"):
+        for key in ("kind", "metric", "text", "label", "group", "time"):
             if getattr(data.task, key) != getattr(folder.tasks[name], key):
                 return f"The {key} of task {name!r} has changed"
         for split, digest in data.fingerprint.items():
