@@ -15,7 +15,7 @@ from itertools import count
 import psutil
 
 from tunesemble.core.errors import InputError, RunError
-from tunesemble.core.store.storage import Damaged, Storage
+from tunesemble.core.store.storage import Damaged, Storage, StorageError
 
 RENEW_SECONDS = 5
 EXPIRY_SECONDS = 90
@@ -112,7 +112,11 @@ class Lease:
         try:
             self._write(exclusive=True)
         except FileExistsError:
-            raise self._busy(holder(self.storage)) from None
+            # A request that is sent again, because its answer was lost, finds the file that it made.
+            if lease_key(self.record) not in map(lease_key, _records(self.storage, [self.number])):
+                raise self._busy(holder(self.storage)) from None
+        if not self.storage.is_local:
+            self._refuse_careless_server()
         self.renewer.start()
         self.storage.sweep()
         return self
@@ -123,6 +127,17 @@ class Lease:
         self.renewer.join()
         with suppress(RunError):  # On a full disk, others see the lease end with this process.
             self._write(released=True)
+
+    def _refuse_careless_server(self) -> None:
+        """SFTP and some S3 servers replace a file when asked only to create it. Two could then both win."""
+        try:
+            self._write(exclusive=True, released=True)
+        except (FileExistsError, StorageError):  # Clients word the refusal differently.
+            return
+        raise InputError(
+            f"{self.storage.url()} cannot hold a study: its server lacks conditional writes, so two runs "
+            "could work on it at once. Give --out a disk, a shared mount, or a bucket that has them."
+        )
 
     def _busy(self, other: dict | None) -> Busy:
         who = f"process {other['pid']} on {other['host'].split()[0]}" if other else "another process"

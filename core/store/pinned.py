@@ -26,7 +26,7 @@ class PinnedStorage(Storage):
                     self._pinned[name] = _mapped(self.url(name))
                 else:
                     with tempfile.TemporaryDirectory() as scratch:
-                        self.fs.get_file(self.url(name), f"{scratch}/copy")
+                        self.download(name, Path(scratch, "copy"))
                         self._pinned[name] = _mapped(f"{scratch}/copy")
 
     def __reduce__(self) -> tuple:

@@ -6,8 +6,9 @@ import re
 import shutil
 import stat
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -26,6 +27,16 @@ if TYPE_CHECKING:
 
 PARTIAL = ".partial-"
 _DRAFT = re.compile(rf"{re.escape(PARTIAL)}[0-9a-f]{{32}}(-journal)?")  # SQLite adds the suffix.
+# The wait before each further attempt to reach a bucket. Together they outlast a minute's outage.
+RETRY_SECONDS = (1, 4, 15, 45)
+# By name, since each client has its own classes: Python's, aiohttp's and botocore's.
+_BROKEN_LINK = {
+    *("ConnectionError", "TimeoutError"),
+    *("ClientConnectionError", "ClientPayloadError"),
+    *("HTTPClientError", "IncompleteReadError"),
+}
+# Drafts for a bucket share the machine's temporary folder with other writers', so only age marks a dead one.
+ABANDONED_SECONDS = 24 * 3600
 
 
 class StorageError(RunError):
@@ -73,6 +84,21 @@ class Storage:
         except (ImportError, ValueError) as error:
             raise InputError(f"Cannot use {location}: {error}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
+        self._has_answered = False
+
+    def _request(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """s3fs does not retry the pieces of a large read. A server that has never answered is no outage."""
+        waits = iter(RETRY_SECONDS if self._has_answered and not self.is_local else ())
+        while True:
+            try:
+                answer = call(*arguments, **options)
+            except Exception as error:
+                if not _is_broken_link(error) or (wait := next(waits, None)) is None:
+                    raise
+                time.sleep(wait)
+            else:
+                self._has_answered = True
+                return answer
 
     def url(self, name: str = "") -> str:
         path = f"{self.root}/{name}".rstrip("/")
@@ -81,7 +107,8 @@ class Storage:
     def exists(self, name: str) -> bool:
         # For a disk, fsspec's `exists` answers every exception with False, even Ctrl-C.
         with self._reading(name):
-            return Path(self.root, name).exists() if self.is_local else self.fs.exists(self.url(name))
+            url = self.url(name)
+            return Path(self.root, name).exists() if self.is_local else self._request(self.fs.exists, url)
 
     def list(self, name: str = "") -> list[str]:
         """Without hidden files: our drafts, and what file managers leave."""
@@ -89,7 +116,7 @@ class Storage:
             with self._reading(name):
                 # Here fsspec would also stat every entry.
                 url = self.url(name)
-                paths = os.listdir(url) if self.is_local else self.fs.ls(url, detail=False)  # noqa: PTH208
+                paths = os.listdir(url) if self.is_local else self._request(self.fs.ls, url, detail=False)  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
             return []
         names = (path.rstrip("/").rpartition("/")[2] for path in paths)
@@ -99,11 +126,18 @@ class Storage:
         """Every file below a folder, hidden or not, relative to that folder."""
         with self._reading(name):
             top = os.path.realpath(self.url(name)) if self.is_local else f"{self.root}/{name}".rstrip("/")
-            return {path.removeprefix(f"{top}/") for path in self.fs.find(top) if path != top}
+            return {path.removeprefix(f"{top}/") for path in self._request(self.fs.find, top) if path != top}
 
     def read(self, name: str) -> bytes:
         with self._reading(name):
-            return Path(self.url(name)).read_bytes() if self.is_local else self.fs.cat_file(self.url(name))
+            url = self.url(name)
+            return Path(url).read_bytes() if self.is_local else self._request(self.fs.cat_file, url)
+
+    def download(self, name: str, target: Path) -> None:
+        """Copies a file to a local path, without holding it in memory."""
+        with self._reading(name):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._request(self.fs.get_file, self.url(name), str(target))
 
     def read_json(self, name: str) -> Any:
         try:
@@ -195,7 +229,8 @@ class Storage:
                 _move_into_place(draft, target, exclusive)
             else:
                 with self._explained("write", name, OSError):
-                    self.fs.put_file(str(draft), self.url(name), mode="create" if exclusive else "overwrite")
+                    mode = "create" if exclusive else "overwrite"
+                    self._request(self.fs.put_file, str(draft), self.url(name), mode=mode)
         except OSError as error:
             # A bucket reports a lost race as a failed precondition.
             if exclusive and (isinstance(error, FileExistsError) or not self.is_local) and self.exists(name):
@@ -219,14 +254,35 @@ class Storage:
 
     def remove(self, name: str) -> None:
         with self._explained("remove", name), suppress(FileNotFoundError):
-            self.fs.rm_file(self.url(name))
+            self._request(self.fs.rm_file, self.url(name))
 
     def sweep(self, name: str = "") -> None:
         """Remove what a killed writer left half done in this folder. Only for the folder's sole writer."""
-        if self.is_local:
-            for leftover in Path(self.root, name).glob(f"{PARTIAL}*"):
-                if _DRAFT.fullmatch(leftover.name):
-                    _remove_local(leftover)
+        for draft in (Path(self.root, name) if self.is_local else Path(tempfile.gettempdir())).glob(
+            f"{PARTIAL}*"
+        ):
+            with suppress(OSError):
+                if _DRAFT.fullmatch(draft.name) and (
+                    self.is_local or draft.stat().st_mtime < time.time() - ABANDONED_SECONDS
+                ):
+                    _remove_local(draft)
+        if "s3" in self.fs.protocol:
+            with suppress(Exception):  # The keys may not allow it, and the work does not depend on it.
+                self._abort_uploads(name)
+
+    def _abort_uploads(self, name: str) -> None:
+        """The pieces of a large file that was never completed are in no listing, but are billed."""
+        bucket, _, prefix = f"{self.root}/{name}".rstrip("/").partition("/")
+        found = self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/".lstrip("/"))
+        for upload in found.get("Uploads", []):
+            if upload["Key"].endswith((".safetensors", ".resume")):  # Any other may be the user's.
+                self.fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+
+def _is_broken_link(error: BaseException | None) -> bool:
+    return error is not None and (
+        any(kind.__name__ in _BROKEN_LINK for kind in type(error).__mro__) or _is_broken_link(error.__cause__)
+    )
 
 
 def _draft_name() -> str:

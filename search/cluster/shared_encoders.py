@@ -49,5 +49,6 @@ def _on_disk(source: Storage) -> str:
         if not copy.exists():
             source.read(COMPLETE)
             with Storage(cache).creating(copy.name) as draft:
-                source.fs.get(source.url(), str(draft), recursive=True)
+                for name in source.list():
+                    source.download(name, draft / name)
     return str(copy)

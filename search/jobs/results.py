@@ -32,14 +32,13 @@ _MODELS = ("ensemble.json", "export/export.json", "distilled/export.json")
 
 def copy_results(location: str, weights: bool, target: Path) -> None:
     storage = StudyFolder(location).storage
-    paths = {path.removeprefix(f"{storage.root}/"): path for path in storage.fs.find(storage.root)}
-    for name, path in paths.items():
+    names = storage.files()
+    for name in sorted(names):
         # An export has only the retrained weights of such a member, and a study goes on from the others.
-        was_retrained = name.replace(".safetensors", f".{WITH_DEV}.json") in paths or f".{WITH_DEV}." in name
+        was_retrained = name.replace(".safetensors", f".{WITH_DEV}.json") in names or f".{WITH_DEV}." in name
         if _is_wanted(name, weights or (name.endswith(".safetensors") and was_retrained)):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # A running search removes files.
-                storage.fs.get_file(path, str(target / name))
+                storage.download(name, target / name)
 
 
 def _is_wanted(name: str, weights: bool) -> bool:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.faults import files_limited_to, wait_for
 
-from tunesemble.core.errors import RunError
+from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.store import lease
 from tunesemble.core.store.lease import Busy, Lease
 from tunesemble.core.store.storage import Storage
@@ -107,3 +107,23 @@ def test_a_damaged_lease_and_stray_files_lock_nobody_out(storage):
         storage.write(name, b"")
     with Lease(storage) as held:
         assert (held.number, held.spent_before) == (1, 0)
+
+
+def test_a_request_that_is_sent_twice_does_not_find_its_own_lease_busy(tmp_path, monkeypatch):
+    storage = Storage(f"memory://{tmp_path.name}")
+    put = storage.fs.put_file
+    monkeypatch.setattr(storage.fs, "put_file", lambda *a, **k: (put(*a, **k), put(*a, **k)))
+    with Lease(storage) as held, pytest.raises(Busy), Lease(storage):
+        pass
+    assert held.number == 0
+
+
+def test_a_server_that_ignores_conditional_writes_is_refused(tmp_path, monkeypatch):
+    storage = Storage(f"memory://{tmp_path.name}")
+    put = storage.fs.put_file
+    monkeypatch.setattr(
+        storage.fs, "put_file", lambda source, target, **_: put(source, target)
+    )  # As SFTP does.
+    with pytest.raises(InputError, match="lacks conditional writes"), Lease(storage):
+        pass
+    assert lease.holder(storage) is None

@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -33,6 +34,30 @@ def test_only_our_drafts_are_swept(tmp_path):
         (tmp_path / name).touch()
     Storage(tmp_path).sweep()
     assert [path.name for path in tmp_path.iterdir()] == [".partial-notes"]
+
+
+def test_a_buckets_local_drafts_are_swept_once_nobody_can_be_writing_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    old, fresh = (tmp_path / f".partial-{digit * 32}" for digit in "01")
+    old.touch()
+    fresh.touch()
+    os.utime(old, (0, 0))
+    Storage("memory://bucket").sweep()
+    assert list(tmp_path.iterdir()) == [fresh]
+
+
+def test_only_a_broken_link_to_a_server_that_has_answered_is_waited_for(tmp_path, monkeypatch):
+    def fail(*_):
+        raise fault
+
+    storage, waits = Storage(f"memory://{tmp_path.name}"), []
+    monkeypatch.setattr("tunesemble.core.store.storage.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr(storage.fs, "cat_file", fail)
+    for fault, is_waited_for in [(TimeoutError, False), (PermissionError, False), (TimeoutError, True)]:  # noqa: B007
+        with pytest.raises(StorageError):
+            storage.read("file")
+        assert (sum(waits) > 60) == is_waited_for
+        storage.write("file", b"")
 
 
 def test_an_interrupted_draft_leaves_the_old_file(storage):
