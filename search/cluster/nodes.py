@@ -14,6 +14,10 @@ from tunesemble.search.cluster.shared_encoders import fetch_encoders
 
 # Long enough for a node to download a large encoder.
 CHECK_SECONDS = 900
+UNUSABLE_GPUS = (
+    "This build of torch cannot use the GPUs: it needs a newer driver, or has no kernels for them. "
+    "Install a build that suits them."
+)
 
 
 def live_nodes() -> list[Node]:
@@ -35,7 +39,9 @@ def gpu_memories() -> list[int]:
     """Of the cards that this build of torch can use."""
     import torch
 
-    return [torch.cuda.get_device_properties(card).total_memory for card in range(torch.cuda.device_count())]
+    from tunesemble.core.hardware import usable_cards
+
+    return [torch.cuda.get_device_properties(card).total_memory for card in usable_cards()]
 
 
 def open_on_this_node(location: str, study_id: str | None = None) -> StudyFolder:
@@ -60,15 +66,16 @@ def open_on_this_node(location: str, study_id: str | None = None) -> StudyFolder
 
 def _check_this_node(location: str, study_id: str, node: Node) -> int | None:
     """Returns the memory of the node's smallest GPU."""
-    storage = open_on_this_node(location, study_id).storage
+    folder = open_on_this_node(location, study_id)
+    storage = folder.storage
     storage.write(f".write-check-{node.id}", b"\n")
     storage.remove(f".write-check-{node.id}")
     if find_spec("torch") is None:
         raise ModuleNotFoundError("No module named 'torch'")
-    if not (node.gpus and node.has_cards):
+    if not (node.gpus and node.has_cards) or folder.study.resources.gpus_per_trial == 0:
         return None
     if not (memories := gpu_memories()):
-        raise RuntimeError("its build of torch cannot use its GPUs")
+        raise RuntimeError(f"{UNUSABLE_GPUS} Or set resources.gpus_per_trial to 0.")
     return min(memories)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tunesemble.core.config.study import Resources
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.spec import ModelSpec
-from tunesemble.core.training.cost import memory_need
+from tunesemble.core.training.cost import PROCESS_BYTES, checkpoint_bytes, memory_need, resume_bytes
 
 # More at once would each be proposed knowing little about the others.
 MOST_AT_ONCE = 4
@@ -53,7 +53,9 @@ def place(
     need = max(map(memory_need, specs))
     gpus = wanted.gpus_per_trial
     if gpus is None:
-        gpus = _gpu_share(nodes, need, trials) if any(node.gpus for node in nodes) else 0.0
+        gpus = 0.0
+        if any(node.gpus for node in nodes):
+            gpus = max(_gpu_share(nodes, need, trials), _host_share(nodes, max(map(host_need, specs))))
     if lack := shortfall(nodes, wanted.cpus_per_trial or 1, gpus):
         raise InputError(lack)
     usable = [node for node in nodes if node.fits(wanted.cpus_per_trial or 1, gpus)]
@@ -64,9 +66,24 @@ def place(
     at_once = max(
         1, min(MOST_AT_ONCE, -(-(trials or MOST_AT_ONCE) // len(usable)), int(smallest.memory // need))
     )
-    cpus = wanted.cpus_per_trial or max(1, int(smallest.cpus // at_once))
+    # Ray starts as many trials as a node has cores for, so each asks for enough to keep one too many out.
+    fewest = max(int(node.cpus // (max(1, node.memory // need) + 1)) + 1 for node in usable)
+    cpus = wanted.cpus_per_trial or int(min(smallest.cpus, max(fewest, smallest.cpus // at_once)))
     slots = [int(node.cpus // cpus) for node in usable]
     return Placement(cpus, 0.0, sum(slots) if wanted.cpus_per_trial else sum(min(n, at_once) for n in slots))
+
+
+def host_need(spec: ModelSpec) -> float:
+    """The main memory, in bytes, of a trial on a GPU."""
+    # CUDA's libraries double the process. The initial weights are twice a checkpoint's size, and a checkpoint
+    # and a resume state are each held as tensors and as a file's bytes.
+    return 2 * PROCESS_BYTES + 4 * checkpoint_bytes(spec) + 2 * resume_bytes(spec)
+
+
+def _host_share(nodes: Sequence[Node], need: float) -> float:
+    """The smallest share of a card at which a node's trials all fit in its main memory."""
+    fitting = min(node.memory // need // node.gpus for node in nodes if node.gpus)
+    return next((1 / n for n in (4, 2) if n <= fitting), 1.0)
 
 
 def _gpu_share(nodes: Sequence[Node], need: float, trials: int | None) -> float:

@@ -18,7 +18,7 @@ from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.autoscaler import until_nodes_are_gone
 from tunesemble.search.cluster.joining import join_cluster, place_on_cluster
-from tunesemble.search.cluster.nodes import gpu_memories, live_nodes
+from tunesemble.search.cluster.nodes import UNUSABLE_GPUS, gpu_memories, live_nodes
 from tunesemble.search.cluster.notes import Note
 from tunesemble.search.cluster.placement import Node, place
 from tunesemble.search.space import Space
@@ -73,7 +73,8 @@ def _start_local_ray(scratch: Path) -> Node:
     if apple or not node.gpus:
         return node
     # Ray also counts cards that this build of torch is unable to use.
-    cards = gpu_memories()
+    if not (cards := gpu_memories()):
+        _tell(scratch, Note(text=UNUSABLE_GPUS))
     return replace(node, gpus=min(node.gpus, len(cards)), gpu_memory=min(cards, default=None))
 
 

@@ -20,7 +20,7 @@ from tunesemble.pipeline import Plan
 from tunesemble.search.cluster import autoscaler
 from tunesemble.search.cluster.joining import join_cluster
 from tunesemble.search.cluster.notes import NODE_STARTING
-from tunesemble.search.cluster.placement import Node, Placement, memory_need, place
+from tunesemble.search.cluster.placement import Node, Placement, host_need, memory_need, place
 from tunesemble.search.jobs import bundle as bundle
 from tunesemble.search.jobs import client as job_client
 from tunesemble.search.jobs import entry as job_entry
@@ -53,6 +53,17 @@ def test_the_default_share_of_a_gpu_follows_the_memory_need(spec, fitting, share
 def test_a_gpu_is_not_shared_if_its_size_is_unknown_or_another_would_idle(spec):
     assert place(Resources(), [replace(CARD, gpu_memory=None)], [spec], 100).gpus == 1
     assert place(Resources(), [CARD] * 4, [spec], 4).gpus == 1
+
+
+@pytest.mark.parametrize(("fitting", "share"), [(0.5, 1), (3.5, 1), (4.5, 0.5), (8.5, 0.25)])
+def test_cards_are_shared_only_as_far_as_the_hosts_memory_allows(spec, fitting, share):
+    node = replace(CARD, gpus=2, memory=fitting * host_need(spec))
+    assert place(Resources(), [HEAD, node], [spec], 100).gpus == share
+
+
+def test_no_node_has_cores_for_more_trials_than_its_memory_holds(spec):
+    nodes = [Node(8, 0, 9 * memory_need(spec)), Node(16, 0, 3.5 * memory_need(spec))]
+    assert 16 // place(Resources(), nodes, [spec], 100).cpus == 3
 
 
 def test_a_given_request_is_kept(spec):
