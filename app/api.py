@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
+from tunesemble.reports.notebook import shown_as
 from tunesemble.systems import refuses_windows
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from tunesemble.core.config.study_file import Changes, StudySource
     from tunesemble.core.data.tables import Source
     from tunesemble.ensembling.export.serving import Data, Export
+    from tunesemble.reports.tables import Tables
 
 __all__ = [
     "check",
@@ -29,6 +31,7 @@ __all__ = [
     "run",
     "search",
     "status",
+    "tables",
     "train",
     "ui",
 ]
@@ -71,6 +74,7 @@ def init(
 
 
 @refuses_windows
+@shown_as("check")
 def check(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     """Validate a study and describe its data. Nothing is written.
 
@@ -103,6 +107,7 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
 
 
 @refuses_windows
+@shown_as("training")
 def train(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     """Train the fixed recipe in this process, without Ray. It is a trial outside the budget.
 
@@ -123,6 +128,7 @@ def train(study: StudySource, *, out: Location | None = None, set: Changes = ())
 
 
 @refuses_windows
+@shown_as("status")
 def search(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
     """Run trials until the budget is spent. Called again, it resumes or extends.
 
@@ -143,6 +149,7 @@ def search(study: StudySource, *, out: Location | None = None, set: Changes = ()
 
 
 @refuses_windows
+@shown_as("summary")
 def run(
     study: StudySource, *, out: Location | None = None, set: Changes = (), holdout: bool = True
 ) -> dict[str, Any]:
@@ -186,6 +193,7 @@ def demo(*, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
 
 
 @refuses_windows
+@shown_as("selection")
 def ensemble(
     folder: Location,
     *,
@@ -218,6 +226,7 @@ def ensemble(
 
 
 @refuses_windows
+@shown_as("summary")
 def export(folder: Location, *, holdout: bool = True) -> dict[str, Any]:
     """Export the chosen ensemble, score it, predict the test files and write the report.
 
@@ -237,6 +246,7 @@ def export(folder: Location, *, holdout: bool = True) -> dict[str, Any]:
 
 
 @refuses_windows
+@shown_as("distillation")
 def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dict[str, Any]:
     """Train one multitask model on the export's predictions, and export it to `distilled/`.
 
@@ -297,6 +307,7 @@ def report(folder: Location) -> str:
 
 
 @refuses_windows
+@shown_as("status")
 def status(folder: Location) -> dict[str, Any]:
     """Describe a study's progress. It may be running.
 
@@ -313,6 +324,25 @@ def status(folder: Location) -> dict[str, Any]:
     from tunesemble.reports.status import study_status
 
     return study_status(StudyFolder(folder))
+
+
+@refuses_windows
+def tables(folder: Location) -> Tables:
+    """Read a study's results as DataFrames. It may be running.
+
+    Args:
+        folder: The study folder: a path or a bucket's URL.
+
+    Returns:
+        An object with `trials`, `contest` and `scores`.
+
+    Example:
+        >>> tunesemble.tables("runs/first").trials.nlargest(3, "dev.topic")
+    """
+    from tunesemble.core.store.folder import StudyFolder
+    from tunesemble.reports.tables import study_tables
+
+    return study_tables(StudyFolder(folder))
 
 
 @refuses_windows
@@ -415,6 +445,7 @@ def predict(
 
 
 @refuses_windows
+@shown_as("evaluation")
 def evaluate(
     export: Location,
     data: Source,

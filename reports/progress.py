@@ -1,4 +1,4 @@
-"""Live progress on standard error: redrawn in a terminal, a line for each change elsewhere."""
+"""Live progress: redrawn in a terminal or a notebook, and elsewhere a line for each change."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from rich.live import Live
 
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import Trial
+from tunesemble.reports.notebook import Display, in_kernel
 from tunesemble.reports.status import count_trials, leaders
 from tunesemble.reports.terminal import console, duration, number, plain, say
 
@@ -20,9 +21,10 @@ class StatusLine:
             console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
         )
         self.last: tuple[object, float] = (None, 0.0)
+        self.display = Display() if in_kernel() else None
 
     def __enter__(self) -> "StatusLine":
-        if self.live.console.is_terminal:
+        if self.live.console.is_terminal and not self.display:
             self.live.start()
         return self
 
@@ -31,7 +33,9 @@ class StatusLine:
 
     def show(self, text: str, news: object = None) -> None:
         """In a log, the line is written when `news` changes, and now and then regardless."""
-        if self.live.console.is_terminal:
+        if self.display:
+            self.display.show(plain(text).plain)
+        elif self.live.console.is_terminal:
             self.live.update(plain(text), refresh=True)
         elif news != self.last[0] or time.time() > self.last[1] + LONGEST_SILENCE:
             say(text.replace("\n", " | "), stderr=True)

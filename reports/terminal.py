@@ -1,7 +1,9 @@
 """Printing and formatting. All goes through `plain`, so users' text is never markup or an escape code."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from rich import box
@@ -10,8 +12,21 @@ from rich.table import Table
 from rich.text import Text
 
 from tunesemble.core.scores import Estimate, Score
+from tunesemble.reports.notebook import Page
 
 MOST_NAMES_LISTED = 4
+
+_page = ContextVar[Page | None]("page", default=None)
+
+
+@contextmanager
+def gathered() -> Iterator[Page]:
+    """Within it, `say` and `show_table` fill a page and print nothing."""
+    token = _page.set(page := Page())
+    try:
+        yield page
+    finally:
+        _page.reset(token)
 
 
 def plain(text: object) -> Text:
@@ -22,14 +37,20 @@ def plain(text: object) -> Text:
 
 def console(stderr: bool = False) -> Console:
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, width=None if is_terminal else 240)
+    # In a notebook rich would make every line an output of its own.
+    return Console(stderr=stderr, width=None if is_terminal else 240, force_jupyter=False)
 
 
 def say(text: object, stderr: bool = False) -> None:
+    if page := _page.get():
+        return page.say(plain(text).plain)
     console(stderr).print(plain(text), soft_wrap=True)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    if page := _page.get():
+        head, *body = ([plain(cell).plain for cell in row] for row in (headers, *rows))
+        return page.table(head, body)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for header in headers:
         table.add_column(plain(header), overflow="fold")

@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.recipe import flatten
 from tunesemble.core.config.schema import parse
 from tunesemble.core.config.study import Study
@@ -32,13 +32,13 @@ def load_study(source: StudySource, changes: Changes = ()) -> tuple[Study, dict[
         content = {"name": Path(source).stem, **_read(Path(source))}
         _anchor_paths(content, Path(source).absolute().parent)
     for key, value in parse_changes(changes).items():
-        _apply(content, key, deepcopy(value) if isinstance(value, dict) else value)
+        _apply(content, key, _copy_sections(value))
     _anchor_paths(content, Path.cwd())
     frames = {}
     for name, task in _task_sections(content):
         for key in FILE_KEYS:
-            if hasattr(task.get(key), "columns"):
-                frames[f"DataFrame {name}.{key}"], task[key] = task[key], f"DataFrame {name}.{key}"
+            if hasattr(frame := as_frame(task.get(key), f"tasks.{name}.{key}"), "columns"):
+                frames[f"DataFrame {name}.{key}"], task[key] = frame, f"DataFrame {name}.{key}"
     return parse(Study, content), frames
 
 
@@ -55,11 +55,9 @@ def parse_changes(changes: Changes) -> dict[str, Any]:
 
 
 def _copy_sections(section: Any) -> Any:
-    return (
-        {key: _copy_sections(value) for key, value in section.items()}
-        if isinstance(section, Mapping)
-        else section
-    )
+    if not isinstance(section, Mapping) or hasattr(section, "with_format"):  # A DatasetDict is no section.
+        return section
+    return {key: _copy_sections(value) for key, value in section.items()}
 
 
 def _read(path: Path) -> dict[str, Any]:

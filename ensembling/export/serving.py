@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
+from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.examples import read_labelled, stream_unlabelled
@@ -69,6 +70,10 @@ class Export:
             name: StoredModel.of(spec, storage, member_file(name), members[name]["sha256"])
             for name, spec in specs.items()
         }
+
+    def __repr__(self) -> str:
+        tasks = ", ".join(f"{name!r} ({task.kind})" for name, task in self.tasks.items())
+        return f"<Export of {tasks}; members: {len(self.members)}; at {self.storage.url()!r}>"
 
     def task(self, name: str | None) -> Task:
         """Describe one of the export's tasks.
@@ -166,6 +171,7 @@ class Export:
         """
         known = self.task(task)
         _check_cutoff(abstain_below, known)
+        data = as_frame(data)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else pd.RangeIndex(sys.maxsize)
         done = 0
         with _suggesting_a_list(data):
@@ -238,7 +244,9 @@ class Export:
             raise InputError(
                 f"The two exports mean different things by {known.name!r}: their classes or texts differ."
             )
-        examples, skipped, unknown = read_labelled(data, known, ReadOptions(encoding, header, quotes, sheet))
+        examples, skipped, unknown = read_labelled(
+            as_frame(data), known, ReadOptions(encoding, header, quotes, sheet)
+        )
         rivals = [against.scorable_committee(known.name)] if against else []
         combined, *rival = predict_together([self.committee(known.name), *rivals], examples)
         predictions = self.ensembles[known.name].scorable(combined)

@@ -22,10 +22,12 @@ FILES = [
     if path.is_file() and not {"data", "__pycache__"} & {*path.relative_to(EXAMPLES).parts}
 ]
 STUDIES = [path for path in FILES if path.suffix == ".yaml"]
+# Each has a test of its own, here or in test_notebook.py or test_plugins.py.
+OTHERS = ["make_sample.py", "notebook.ipynb"]
 
 
 def test_every_example_is_of_a_kind_that_is_checked_here():
-    assert STUDIES and set(FILES) - set(STUDIES) == {EXAMPLES / "make_sample.py"}
+    assert STUDIES and set(FILES) - set(STUDIES) == {EXAMPLES / name for name in OTHERS}
 
 
 def stand_in(task, seed):
