@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -17,6 +18,10 @@ WIDTH_STEP = 8
 
 # (layer number, the layer's input) -> a term to add before that layer's last norm.
 Branch = Callable[[int, Tensor], Tensor]
+
+
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,20 @@ class Backbone[Inputs: Collated](nn.Module, ABC):
 
     # [vocabulary, width of a word]. Training swaps in the rows that it uses, and renumbers ids to match.
     words: nn.Parameter
+    # Whether a pass is the same kernels for all batches of one shape, so that a CUDA graph can repeat it.
+    capturable: ClassVar[bool] = False
 
     @abstractmethod
     def collate(
         self, sides: Sequence[Sequences], rows: np.ndarray, device: torch.device, share_rows: bool = True
     ) -> Inputs:
         """The given rows of each side, side after side. Without `share_rows`, no two lie in one grid row."""
+
+    def fixed_collator(
+        self, sides: Sequence[Sequences], batches: np.ndarray, device: torch.device
+    ) -> Callable[[np.ndarray], Inputs]:
+        """For a capturable backbone: a `collate` that gives these [batches, rows] only a few shapes."""
+        raise NotImplementedError
 
     @abstractmethod
     def embed(self, inputs: Inputs) -> Tensor:

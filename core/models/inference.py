@@ -22,7 +22,8 @@ def load_model(spec: ModelSpec, weights: Mapping[str, Tensor], device: torch.dev
     precision = "float32" if spec.recipe.precision == "float32" else "auto"
     dtype = compute_dtype(precision, device)
     model = Model(spec).adopt(weights, device, dtype)
-    if device.type == "cpu" and dtype == torch.bfloat16 and torch.backends.mkldnn.is_available():
+    can_prepack = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16")
+    if device.type == "cpu" and dtype == torch.bfloat16 and can_prepack:
         model.encoder.prepack(CPU_BATCH_TOKENS)
     return model
 

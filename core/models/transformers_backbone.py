@@ -14,10 +14,9 @@ from tunesemble.core.config.architecture import TransformersArchitecture
 from tunesemble.core.data.tokens import Ragged, Sequences, spans
 from tunesemble.core.errors import InputError
 from tunesemble.core.hardware import to_device
-from tunesemble.core.models.backbone import WIDTH_STEP, Backbone, Branch, Collated, Role
+from tunesemble.core.models.backbone import WIDTH_STEP, Backbone, Branch, Collated, Role, round_up
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
 from tunesemble.core.models.minbert.encoder import Dense
-from tunesemble.core.models.minbert.packing import round_up
 from tunesemble.core.models.pretrained import Pretrained, Source
 from tunesemble.core.models.transformers_loading import empty_model, plain_config, pretrained_model
 

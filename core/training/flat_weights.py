@@ -25,6 +25,11 @@ def _is_halved(model: Model, name: str, dtype: torch.dtype) -> bool:
     return dtype != torch.float32 and model.roles[name].runs_in_half
 
 
+def has_odd_size(parameter: Tensor) -> bool:
+    """Such parameters go last, since whatever followed would be misaligned for a GPU's fastest kernels."""
+    return parameter.numel() % 8 > 0
+
+
 def parameter_order(model: Model, dtype: torch.dtype) -> list[str]:
     """The trainable parameters: those in half precision first, and each group of the optimiser together."""
     names = [name for name, role in model.roles.items() if not (role.in_encoder and model.spec.recipe.frozen)]
@@ -34,7 +39,10 @@ def parameter_order(model: Model, dtype: torch.dtype) -> list[str]:
 class FlatWeights:
     def __init__(self, model: Model, initial: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         """The trainable parameters of `model` become views of the vector."""
-        self.names = parameter_order(model, dtype)
+        self.names = sorted(
+            parameter_order(model, dtype),
+            key=lambda name: (not _is_halved(model, name, dtype), has_odd_size(model.get_parameter(name))),
+        )
         halved = [name for name in self.names if _is_halved(model, name, dtype)]
         self.parameters = [model.get_parameter(name) for name in self.names]
         self.bounds = [0, *accumulate(parameter.numel() for parameter in self.parameters)]
@@ -74,14 +82,23 @@ class Gradient:
 
     def compute(self, loss: Tensor, accumulate: bool = False) -> None:
         """Put the gradient of `loss` in `vector`, or add it."""
-        gradients = torch.autograd.grad(loss * self.loss_scale, self.parameters, allow_unused=True)
-        for piece, gradient in zip(self.pieces, gradients, strict=True):
-            if gradient is not None and self.scaled:
-                gradient = gradient.float() / self.loss_scale
-            if gradient is not None and not gradient.is_sparse and not accumulate:
-                piece.copy_(gradient)
-                continue
-            if not accumulate:
-                piece.zero_()
-            if gradient is not None:
+        if self.scaled:
+            loss = loss * self.loss_scale
+            if accumulate:
+                self.vector *= self.loss_scale
+        gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        pairs = list(zip(self.pieces, gradients, strict=True))
+        if not accumulate and (empty := [piece for piece, new in pairs if new is None or new.is_sparse]):
+            torch._foreach_zero_(empty)
+        # A list is one kernel only if all its tensors have one type.
+        dense: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+        for piece, gradient in pairs:
+            if gradient is not None and gradient.is_sparse:
                 piece.add_(gradient)
+            elif gradient is not None:
+                dense.setdefault(gradient.dtype, []).append((piece, gradient))
+        for alike in dense.values():
+            targets, sources = zip(*alike, strict=True)
+            (torch._foreach_add_ if accumulate else torch._foreach_copy_)(targets, sources)
+        if self.scaled:
+            self.vector /= self.loss_scale

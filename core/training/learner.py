@@ -1,7 +1,8 @@
 """A model set up for training, its batches, and one forward pass: what the loop and regularisers share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -116,12 +117,19 @@ class Batcher:
         self.pooled = []
         if spec.trains_on_pooled:
             self.pooled = [pool_all(learner.model, task, sides) for task, sides in enumerate(self.sides)]
+        self.collators: list[Callable[[np.ndarray], Collated]] = [
+            partial(self.encoder.collate, sides, device=self.device) for sides in self.sides
+        ]
+
+    def fix_shapes(self, planned: Sequence[tuple[int, np.ndarray]]) -> None:
+        """From now on, these batches come in only a few shapes for each task."""
+        for task, sides in enumerate(self.sides):
+            if batches := [rows for owner, rows in planned if owner == task]:
+                self.collators[task] = self.encoder.fixed_collator(sides, np.stack(batches), self.device)
 
     def batch(self, task: int, rows: np.ndarray) -> Batch:
         inputs = (
-            self.pooled[task][:, rows]
-            if self.pooled
-            else self.encoder.collate(self.sides[task], rows, self.device)
+            self.pooled[task][:, to_device(rows, self.device)] if self.pooled else self.collators[task](rows)
         )
         labels, weights = (to_device(a[task][rows], self.device) for a in (self.labels, self.row_weights))
         return Batch(task, inputs, labels, weights)

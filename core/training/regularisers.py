@@ -10,6 +10,13 @@ from tunesemble.core.training.learner import ForwardOutput, Learner
 
 
 class Regulariser:
+    # Whether a CUDA graph can repeat `penalty` and `adjust_gradient`: they read nothing back from the
+    # device, use no Python value that varies, and change nothing but the gradient.
+    capturable = False
+
+    def __init_subclass__(cls) -> None:
+        cls.capturable = vars(cls).get("capturable", False)  # A parent cannot vouch for its child's code.
+
     def __init__(self, learner: Learner, generator: torch.Generator) -> None:
         """`generator` is seeded anew at every step, and nothing else in training draws from it."""
         self.learner, self.generator = learner, generator
@@ -30,6 +37,7 @@ class Regulariser:
 class Smoothness(Regulariser):
     """SMART: the output should not change when the embeddings move by up to epsilon."""
 
+    capturable = True
     START = 0.1  # The first noise as a share of epsilon. The divergence has no gradient at zero.
 
     def worst_shift(self, clean: ForwardOutput) -> Tensor:
@@ -58,6 +66,8 @@ class Smoothness(Regulariser):
 class ParameterPerturbation(Regulariser):
     """Adds the gradient of the loss at theta + epsilon sign(gradient)."""
 
+    capturable = True
+
     def __init__(self, learner: Learner, generator: torch.Generator) -> None:
         super().__init__(learner, generator)
         self.saved = torch.empty_like(learner.weights.values)
@@ -81,6 +91,8 @@ class Bregman(Regulariser):
 
 
 class BregmanOutputs(Bregman):
+    capturable = True
+
     def __init__(self, learner: Learner, generator: torch.Generator) -> None:
         super().__init__(learner, generator)
         self.teacher, self.teacher_weights = learner.twin()
@@ -103,6 +115,8 @@ class BregmanParameters(Bregman):
 
 
 class BregmanEuclidean(BregmanParameters):
+    capturable = True
+
     def __init__(self, learner: Learner, generator: torch.Generator) -> None:
         super().__init__(learner, generator)
         self.difference = torch.empty_like(learner.weights.values)
@@ -118,6 +132,8 @@ class BregmanEuclidean(BregmanParameters):
 
 class BregmanKl(BregmanParameters):
     """KL(p, q) between the softmaxes of each tensor. Its gradient is p (d - p.d), d = theta - teacher."""
+
+    capturable = True
 
     def __init__(self, learner: Learner, generator: torch.Generator) -> None:
         super().__init__(learner, generator)

@@ -17,9 +17,14 @@ ORDER = "order"
 CHECKSUM = "checksum"
 
 
-def save_state(trainer: Trainer, path: Path) -> None:
-    state = {name: value.cpu() for name, value in trainer.state().items()}
+def copy_state(trainer: Trainer) -> dict[str, Tensor]:
+    """On the CPU, and untouched by further training."""
+    state = {name: value.to("cpu", copy=True) for name, value in trainer.state().items()}
     state[ORDER] = torch.tensor([*json.dumps(trainer.learner.weights.names).encode()], dtype=torch.uint8)
+    return state
+
+
+def save_state(state: dict[str, Tensor], path: Path) -> None:
     try:
         save_file(state | {CHECKSUM: torch.tensor(_checksum(state))}, path)
     except SafetensorError as error:  # How safetensors reports a full disk.

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tunesemble.core.config.recipe_rules import tasks_compete
@@ -13,20 +15,41 @@ from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.errors import Diverged
 from tunesemble.core.models.minbert.dropout import PERIOD
 from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.training.graphs import Capture, Graphs, default_capture
 from tunesemble.core.training.learner import Batch, Batcher, Learner
 from tunesemble.core.training.optimiser import Optimiser
-from tunesemble.core.training.regularisers import REGULARISERS
+from tunesemble.core.training.regularisers import REGULARISERS, Regulariser
 from tunesemble.core.training.sampling import plan_steps
 from tunesemble.core.training.schedules import SCHEDULES
 from tunesemble.core.training.surgery import SURGERIES
 from tunesemble.core.training.task_weights import WEIGHTINGS
+
+# By then float16's loss scale has fallen as far as it can, so the weights themselves must be at fault.
+MOST_SKIPPED_STEPS = 50
+
+
+def batch_gradient(learner: Learner, regularisers: Sequence[Regulariser], batch: Batch) -> Tensor:
+    """Leaves the gradient of the loss and all penalties in `learner.gradient`, and returns the loss."""
+    clean = learner.forward(batch)
+    total = clean.loss
+    for unit in regularisers:
+        total = total + unit.penalty(clean)
+    learner.gradient.compute(total)
+    for unit in regularisers:
+        unit.adjust_gradient(clean)
+    return clean.loss.detach()
 
 
 class Trainer:
     """All randomness follows from the recipe's seed and the step's number, so `state` is enough to resume."""
 
     def __init__(
-        self, spec: ModelSpec, initial: Mapping[str, Tensor], data: Sequence[Encoded], device: torch.device
+        self,
+        spec: ModelSpec,
+        initial: Mapping[str, Tensor],
+        data: Sequence[Encoded],
+        device: torch.device,
+        capture: Capture | None = None,
     ) -> None:
         """`initial` has every weight: from `initial_weights`, from a checkpoint, or a mixture."""
         self.recipe = recipe = spec.recipe
@@ -47,6 +70,13 @@ class Trainer:
         self.plan = plan_steps(recipe, [len(split.labels) for split in data], self.surgery.joint)
         self.losses = torch.zeros(len(data), 2, device=device)  # Sum and count, since they were last read.
         self.steps_done = 0
+        self.compute: Callable[[Batch], Tensor] = partial(batch_gradient, self.learner, self.regularisers)
+        model = self.learner.model
+        parts: list[Any] = [model.encoder, *model.heads, *self.regularisers]
+        if all(part.capturable for part in parts) and (capture := capture or default_capture(device)):
+            self.learner.dropout = self.learner.dropout.static()
+            self.batcher.fix_shapes([batch for step in self.plan for batch in step])
+            self.compute = Graphs(self.compute, self.learner.gradient.vector, self.generator, capture)
 
     def run(
         self, report: Callable[[float], None], every: float, dev_history: Sequence[float] = ()
@@ -60,8 +90,7 @@ class Trainer:
             self.step(dev_history)
             yield self.steps_done
             if time.time() > reported + every:
-                if not self.losses.isfinite().all():  # The end may be an hour away.
-                    raise Diverged
+                self.check()  # The end may be an hour away.
                 report(self.steps_done / len(self.plan))
                 reported = time.time()
 
@@ -80,19 +109,22 @@ class Trainer:
         """The device's share. It updates its state in place and, but for GEM's QP, reads nothing back."""
         weights = []
         for batch in batches:
-            clean = self.learner.forward(batch)
-            self.learner.gradient.compute(clean.loss + sum(unit.penalty(clean) for unit in self.regularisers))
-            for unit in self.regularisers:
-                unit.adjust_gradient(clean)
+            loss = self.compute(batch)
             self.surgery.observe(batch.task)
-            weights.append(self.weighting.weigh(batch.task, clean.loss.detach()))
-            self.losses[batch.task, 0] += clean.loss.detach()
-            self.losses[batch.task, 1] += 1
+            weights.append(self.weighting.weigh(batch.task, loss))
+            counted = F.pad(loss[None], (0, 1), value=1)
+            if self.learner.gradient.scaled:  # An overflow is no divergence: the optimiser skips the step.
+                counted = counted.where(loss.isfinite(), 0)
+            self.losses[batch.task].add_(counted)
         step_weights = torch.stack(weights)
         self.surgery.combine(step_weights)
         for unit in self.regularisers:
             unit.before_update()
         self.optimiser.update(step_weights.mean())
+
+    def check(self) -> None:
+        if not self.losses.isfinite().all() or self.optimiser.skipped >= MOST_SKIPPED_STEPS:
+            raise Diverged
 
     def take_losses(self) -> dict[str, float]:
         """The mean training loss of each task that has had a batch since the last call."""

@@ -6,6 +6,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -24,13 +25,15 @@ from tunesemble.core.store.storage import StorageError
 from tunesemble.core.store.study_encoders import EncoderChanged
 from tunesemble.core.store.token_store import read_encoded
 from tunesemble.core.training.fitted_heads import StartingPoint
-from tunesemble.core.training.resume import load_state, save_state
+from tunesemble.core.training.resume import copy_state, load_state, save_state
 from tunesemble.core.training.trainer import Trainer
 from tunesemble.core.training.without_steps import fit_checkpoint
 
 PROGRESS_SECONDS = 3
 # The wait before each further attempt at the same checkpoint.
 RETRY_SECONDS = (2, 15)
+
+Tensors = dict[str, torch.Tensor]
 
 
 def run_trial(
@@ -83,16 +86,13 @@ def _attempt(
         yield from made
         return
     run = _Run(folder, trial, trial.spec, device, deadline)
-    while not run.finished:
-        checkpoint = run.train_to_checkpoint(deadline, report)
-        if checkpoint is None:
-            return
+    if run.finished:  # It was killed just after its last checkpoint.
+        folder.end_trial(number, Outcome(state="complete"))
+        return
+    for checkpoint in run.train(deadline, report):
         if run.finished:
             folder.end_trial(number, Outcome(state="complete"))
         yield checkpoint
-        if run.finished or time.time() > deadline:
-            return
-    folder.end_trial(number, Outcome(state="complete"))  # It was killed just after its last checkpoint.
 
 
 def _first_line(error: Exception) -> str:
@@ -120,6 +120,7 @@ class _Run:
         self.dev_keys = {task.name: folder.examples(task.name, "dev")["key"] for task in self.spec.tasks}
         self.dev_encoded = read_encoded(folder, self.spec, "dev")
         self.dev_pooled: dict[int, torch.Tensor] = {}
+        self.writing: Future[Checkpoint] | None = None
         self.row_seconds: dict[str, float] = {}
         train = read_encoded(folder, spec, "train")
         self.trainer = Trainer(
@@ -144,34 +145,46 @@ class _Run:
     def _dev_history(self) -> list[float]:
         return Trial(self.proposal, [*self.stored.values()]).dev_history(self.trainer.steps_done / self.steps)
 
-    def train_to_checkpoint(self, deadline: float, report: Callable[[float], None]) -> Checkpoint | None:
-        """None if the deadline comes while it is going over steps that it had made before."""
+    def train(self, deadline: float, report: Callable[[float], None]) -> Iterator[Checkpoint]:
+        """Trains on while a checkpoint is written. It is yielded once whole, and before the next begins."""
 
         def record_progress(share: float) -> None:
             self.folder.storage.write_json(trial_file(self.number, "progress.json"), share)
             report(share)
 
         history = self._dev_history()
-        for step in self.trainer.run(record_progress, PROGRESS_SECONDS, history):
-            is_late = time.time() > deadline
-            if step in self.stored:
-                history[:] = self._dev_history()
-                self.trainer.take_losses()
-            elif step in self.rungs or (is_late and step > max(self.stored, default=0)):
-                return self._checkpoint()
-            if is_late:
-                break
-        return None
+        with ThreadPoolExecutor(1, "checkpoint") as writer:
+            try:
+                for step in self.trainer.run(record_progress, PROGRESS_SECONDS, history):
+                    is_late = time.time() > deadline
+                    if self.writing and (self.writing.done() or is_late or step in self.rungs):
+                        yield from self._written()
+                        if is_late and step not in self.rungs:
+                            return
+                    if step in self.stored:
+                        history[:] = self._dev_history()
+                        self.trainer.take_losses()
+                    elif step in self.rungs or (is_late and step > max(self.stored, default=0)):
+                        self.writing = writer.submit(self._write, *self._snapshot())
+                        history[:] = self._dev_history()
+                        is_late = time.time() > deadline
+                    if is_late:
+                        break
+            except Exception:
+                yield from self._written()  # What came before the fault still counts.
+                raise
+            yield from self._written()
 
-    def _checkpoint(self) -> Checkpoint:
+    def _snapshot(self) -> tuple[Checkpoint, Tensors, dict[str, np.ndarray], Tensors | None]:
+        """The record, weights, dev predictions and resume state: all that needs training to stand still."""
+        self.trainer.check()
         step, losses = self.trainer.steps_done, self.trainer.take_losses()
         train_seconds = time.perf_counter() - self.started
         weights = self.trainer.learner.stored_weights()
         predictions = self._predict_dev(weights)
-        if not all(np.isfinite(v).all() for v in (*predictions.values(), np.array([*losses.values()]))):
+        if not all(np.isfinite(values).all() for values in predictions.values()):
             raise Diverged
-        data = save(weights)
-        checkpoint = Checkpoint(
+        self.stored[step] = Checkpoint(
             trial=self.number,
             step=step,
             rung=self.rungs.get(step),
@@ -183,23 +196,42 @@ class _Run:
             train_losses=losses,
             train_seconds=train_seconds,
             row_seconds=self.row_seconds,
-            weights_sha256=hashlib.sha256(data).hexdigest(),
-            weights_bytes=len(data),
+            weights_sha256="",
+            weights_bytes=0,
             created=time.time(),
             device=self.device.type,
         )
-        storage = self.folder.storage
+        state = copy_state(self.trainer) if step < self.steps else None
+        self.started = time.perf_counter()
+        return self.stored[step], weights, predictions, state
+
+    def _write(
+        self,
+        checkpoint: Checkpoint,
+        weights: Tensors,
+        predictions: dict[str, np.ndarray],
+        state: Tensors | None,
+    ) -> Checkpoint:
+        """The record comes last: without it, the other files count for nothing."""
+        storage, data = self.folder.storage, save(weights)
         storage.write(checkpoint_file(checkpoint, "safetensors"), data)
         for task, keys in self.dev_keys.items():
             write_predictions(self.folder, checkpoint, task, keys, predictions[task])
-        if step < self.steps:
+        if state:
             with storage.creating(checkpoint_file(checkpoint, "resume")) as path:
-                save_state(self.trainer, path)
-        self.stored[step] = checkpoint = checkpoint.model_copy(update={"created": time.time()})
+                save_state(state, path)
+        facts = {"weights_sha256": hashlib.sha256(data).hexdigest(), "weights_bytes": len(data)}
+        checkpoint = checkpoint.model_copy(update=facts | {"created": time.time()})
         storage.write_json(checkpoint_file(checkpoint, "json"), checkpoint.model_dump(mode="json"))
-        self.folder.tidy_trial(self.number)
-        self.started = time.perf_counter()
         return checkpoint
+
+    def _written(self) -> Iterator[Checkpoint]:
+        """Waits for the checkpoint that is being written, if any."""
+        writing, self.writing = self.writing, None
+        if writing:
+            checkpoint = writing.result()
+            self.folder.tidy_trial(self.number)  # The writer's thread would sweep our own drafts.
+            yield checkpoint
 
     def _predict_dev(self, weights: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
         """From the weights as they are stored, so that an export reproduces these predictions."""

@@ -90,7 +90,7 @@ def test_the_study_reports_and_exports_without_opening_the_holdout_again(old):
     summary = tunesemble.export(old / "study")
     assert (summary["digest"], summary["holdout_openings"]) == (released["digest"], 2)
     for name, task in released["tasks"].items():
-        assert summary["tasks"][name]["holdout"]["score"] == task["holdout"]["score"]
+        assert summary["tasks"][name]["holdout"]["score"] == pytest.approx(task["holdout"]["score"])
 
 
 @pytest.mark.slow

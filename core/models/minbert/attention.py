@@ -30,10 +30,9 @@ def _indices(packed: Packed, heads: int) -> tuple[Tensor, Tensor]:
     """Gathers from [tokens * heads] rows to [heads * cells] rows, and back."""
     if ("to grid", heads) not in packed.derived:
         head = torch.arange(heads, device=packed.ids.device)
-        packed.derived["to grid", heads] = (packed.token_of_cell * heads + head[:, None]).flatten()
-        packed.derived["to flat", heads] = (
-            packed.cell_of_token[:, None] + head * packed.owners.numel()
-        ).flatten()
+        to_grid = torch.add(head[:, None], packed.token_of_cell, alpha=heads)
+        to_flat = torch.add(packed.cell_of_token[:, None], head, alpha=packed.owners.numel())
+        packed.derived |= {("to grid", heads): to_grid.flatten(), ("to flat", heads): to_flat.flatten()}
     return packed.derived["to grid", heads], packed.derived["to flat", heads]
 
 
@@ -45,20 +44,47 @@ def _bias(packed: Packed, dtype: torch.dtype) -> Tensor:
     return packed.derived[dtype]
 
 
+class _Attention(torch.autograd.Function):
+    """On the grid, [3, heads * rows, width, head size]. Autograd would scale and stack in extra passes."""
+
+    @staticmethod
+    def forward(ctx: Any, grid: Tensor, bias: Tensor, dropout: Dropout, site: int) -> Tensor:
+        query, key, value = grid
+        ctx.scale, ctx.zero = grid.shape[3] ** -0.5, bias[0, 0, 0]  # A cell is no stranger to itself.
+        scores = torch.add(bias, torch.bmm(query, key.mT).view(-1, *bias.shape), alpha=ctx.scale)
+        # On a CPU, half-precision softmax is slow unless the width is a multiple of 32.
+        weights = scores.flatten(0, 1).softmax(-1, torch.float32 if scores.is_cpu else None)
+        ctx.mask, kept = dropout.factors(weights, site), dropout(weights.to(grid.dtype), site)
+        ctx.save_for_backward(grid, weights, kept)
+        return torch.bmm(kept, value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        grid, weights, kept = ctx.saved_tensors
+        (query, key, value), result = grid, torch.empty_like(grid)
+        of_kept = torch.bmm(gradient, value.mT)
+        if ctx.mask is None:
+            of_kept *= ctx.scale
+        else:  # Both factors in one pass.
+            torch.addcmul(ctx.zero, of_kept, ctx.mask, value=ctx.scale, out=of_kept)
+        of_scores = torch.ops.aten._softmax_backward_data(
+            of_kept.to(weights.dtype), weights, -1, weights.dtype
+        )
+        of_scores = of_scores.to(grid.dtype)
+        torch.bmm(of_scores, key, out=result[0])
+        torch.bmm(of_scores.mT, query, out=result[1])
+        torch.bmm(kept.mT, gradient, out=result[2])
+        return result, None, None, None
+
+
 def attend(qkv: Tensor, packed: Packed, heads: int, dropout: Dropout, site: int) -> Tensor:
     """[tokens, 3 * size] queries, keys and values -> [tokens, size].
 
     Plain matrix products: on a CPU in bfloat16 they train several times faster than torch's fused attention.
     """
-    rows, width = packed.owners.shape
-    head_size = qkv.shape[1] // (3 * heads)
+    width, head_size = packed.owners.shape[1], qkv.shape[1] // (3 * heads)
     grid = _Rearrange.apply(qkv.view(-1, head_size), *_indices(packed, 3 * heads))
-    query, key, value = grid.view(3, heads * rows, width, head_size)
-    scores = torch.bmm(query, key.mT).view(heads, rows, width, width)
-    scores = torch.add(_bias(packed, qkv.dtype), scores, alpha=head_size**-0.5)
-    # On a CPU, half-precision softmax is slow unless the width is a multiple of 32.
-    weights = scores.softmax(-1, torch.float32 if scores.is_cpu else None).to(qkv.dtype)
-    context = torch.bmm(dropout(weights, site).view(-1, width, width), value)
+    context = _Attention.apply(grid.view(3, -1, width, head_size), _bias(packed, qkv.dtype), dropout, site)
     to_grid, to_flat = _indices(packed, heads)
     return _Rearrange.apply(context.view(-1, head_size), to_flat, to_grid).view(len(qkv), -1)
 

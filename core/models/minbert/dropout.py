@@ -6,12 +6,15 @@ step sees the same masks, which SMART and Bregman need in order to measure anyth
 resumed trial has no random state to restore.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 PERIOD = 4_194_301  # A prime, so that the mask never lines up with a tensor's rows.
 SITE_STRIDE = 2_592_221  # PERIOD over the golden ratio spreads any number of sites evenly.
+ALIGNMENT = 64  # A GPU reads several numbers at a time only from round addresses.
 
 
 class Dropout:
@@ -22,6 +25,14 @@ class Dropout:
 
     def advance(self, start: int) -> None:
         """Switch to new masks."""
+
+    def static(self) -> "Dropout":
+        """The same masks at addresses that never change, as a CUDA graph needs."""
+        return self
+
+    def factors(self, like: Tensor, site: int) -> Tensor | None:
+        """What the values at that place are multiplied by, if anything."""
+        return None
 
     def __call__(self, values: Tensor, site: int) -> Tensor:
         return values
@@ -34,6 +45,19 @@ class Dropout:
 NO_DROPOUT = Dropout()
 
 
+class _AddMasked(torch.autograd.Function):
+    """addcmul, whose own backward pass first multiplies the mask by 1."""
+
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        ctx.mask = mask
+        return torch.addcmul(residual, values, mask)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient * ctx.mask, None
+
+
 class MaskDropout(Dropout):
     def __init__(self, rate: float, seed: int, dtype: torch.dtype, device: torch.device) -> None:
         kept = np.random.default_rng(seed).random(PERIOD, dtype=np.float32) >= rate
@@ -43,15 +67,39 @@ class MaskDropout(Dropout):
     def advance(self, start: int) -> None:
         self.start = start
 
-    def _stretch(self, like: Tensor, site: int) -> Tensor:
-        start = (self.start + site * SITE_STRIDE) % PERIOD
-        end = start + like.numel()
-        if end > len(self.mask):
-            self.mask = self.mask[:PERIOD].repeat(end // PERIOD + 1)
-        return self.mask[start:end].view(like.shape)
+    def static(self) -> Dropout:
+        return StaticDropout(self.mask)
+
+    def _read(self, offset: int, count: int) -> Tensor:
+        start = (self.start + offset) % PERIOD
+        if start + count > len(self.mask):
+            self.mask = self.mask[:PERIOD].repeat((start + count) // PERIOD + 1)
+        return self.mask[start : start + count]
+
+    def factors(self, like: Tensor, site: int) -> Tensor:
+        return self._read(site * SITE_STRIDE % PERIOD // ALIGNMENT * ALIGNMENT, like.numel()).view(like.shape)
 
     def __call__(self, values: Tensor, site: int) -> Tensor:
-        return values * self._stretch(values, site)
+        return values * self.factors(values, site)
 
     def add(self, residual: Tensor, values: Tensor, site: int) -> Tensor:
-        return torch.addcmul(residual, values, self._stretch(values, site))
+        return _AddMasked.apply(residual, values, self.factors(values, site))
+
+
+class StaticDropout(MaskDropout):
+    """Reads from fixed places, and moves the mask past them."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask
+        # The mask from `start` on. One that has become too short stays, since earlier graphs read it.
+        self.windows: list[Tensor] = []
+
+    def advance(self, start: int) -> None:
+        super().advance(start)
+        for window in self.windows:
+            window.copy_(super()._read(0, len(window)))
+
+    def _read(self, offset: int, count: int) -> Tensor:
+        if not self.windows or offset + count > len(self.windows[-1]):
+            self.windows.append(super()._read(0, PERIOD + 2 * count).clone())
+        return self.windows[-1][offset : offset + count]

@@ -1,6 +1,6 @@
 """minBERT: the one encoder behind BERT, DistilBERT, RoBERTa and XLM-RoBERTa, on packed batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from tunesemble.core.data.tokens import Sequences
 from tunesemble.core.models.backbone import Backbone, Branch, Role
 from tunesemble.core.models.minbert.attention import attend, attend_from_first
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
-from tunesemble.core.models.minbert.packing import Packed, pack
+from tunesemble.core.models.minbert.packing import Packed, lengths_of, pack
 from tunesemble.core.models.minbert.pretrained_weights import read_encoder_weights
+from tunesemble.core.models.minbert.shapes import plan_shapes
 from tunesemble.core.models.pretrained import Pretrained
 
 
@@ -72,10 +73,11 @@ class Layer(nn.Module):
             return values.index_select(0, packed.starts[:-1]) if first_only else values
 
         site, qkv = 1 + 3 * self.number, self.qkv
-        if first_only:
+        # The shortcut gives each sequence a whole row, and a fixed width is that of a trial's longest.
+        if first_only and not packed.fixed_shape:
             context = attend_from_first(hidden, qkv.weight, qkv.bias, packed, self.heads, dropout, site)
         else:
-            context = attend(qkv(hidden), packed, self.heads, dropout, site)
+            context = narrow(attend(qkv(hidden), packed, self.heads, dropout, site))
         attended = self.attention_norm(dropout.add(narrow(hidden), self.attention_out(context), site + 1))
         output = dropout.add(attended, self.contract(self.expand(attended, gelu=True)), site + 2)
         if branch is not None:
@@ -84,6 +86,8 @@ class Layer(nn.Module):
 
 
 class Encoder(Backbone[Packed]):
+    capturable = True
+
     def __init__(self, architecture: BertArchitecture, with_pooler: bool) -> None:
         super().__init__()
         width = architecture.width
@@ -116,6 +120,12 @@ class Encoder(Backbone[Packed]):
     ) -> Packed:
         return pack(sides, rows, device, share_rows)
 
+    def fixed_collator(
+        self, sides: Sequence[Sequences], batches: np.ndarray, device: torch.device
+    ) -> Callable[[np.ndarray], Packed]:
+        shapes = plan_shapes(lengths_of(sides, batches))
+        return lambda rows: pack(sides, rows, device, shapes=shapes)
+
     def prepack(self, rows: int) -> None:
         last = self.layers[-1].qkv  # `attend_from_first` reads this weight itself.
         for module in self.layers.modules():
@@ -129,7 +139,8 @@ class Encoder(Backbone[Packed]):
         # Not index_select, whose gradient CUDA adds up in no fixed order.
         embedded = embedded + F.embedding(packed.positions, self.positions)
         if self.segment_count > 1:
-            embedded = embedded + F.one_hot(packed.segments, self.segment_count).float() @ self.segments
+            one_hot = packed.segments[:, None] == torch.arange(self.segment_count, device=embedded.device)
+            embedded = torch.addmm(embedded, one_hot.float(), self.segments)
         return embedded
 
     def forward(

@@ -27,7 +27,7 @@ from tunesemble.core.models.inference import load_model, pool_all
 from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.training.flat_weights import param_group
-from tunesemble.core.training.resume import load_state, save_state
+from tunesemble.core.training.resume import copy_state, load_state, save_state
 
 PUBLISHED = ["modernbert", "mpnet", "deberta-v2"]
 
@@ -129,7 +129,7 @@ def test_every_regulariser_trains_and_resumes_bit_for_bit(folders, tmp_path, fam
     values |= {"precision": precision, "layer_decay": 0.9, "adapter": "bottleneck", "pairs": "concat"}
     unbroken, resumed = (make_trainer(folders[family], values) for _ in range(2))
     middle = run(unbroken, 2)
-    save_state(unbroken, tmp_path / "state")
+    save_state(copy_state(unbroken), tmp_path / "state")
     load_state(resumed, (tmp_path / "state").read_bytes())
     end = run(unbroken, 2)
     assert torch.equal(run(resumed, 2), end)

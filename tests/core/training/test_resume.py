@@ -13,7 +13,8 @@ from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.token_store import read_encoded
-from tunesemble.core.training.resume import load_state, save_state
+from tunesemble.core.training.flat_weights import parameter_order
+from tunesemble.core.training.resume import copy_state, load_state, save_state
 from tunesemble.core.training.trainer import Trainer
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -44,6 +45,19 @@ def by_parameter(trainer):
     return state
 
 
+def as_first_released(trainer):
+    """The same tensors, in that release's order and without a record of it."""
+    learner, state = trainer.learner, {name: value.cpu() for name, value in trainer.state().items()}
+    sizes = [parameter.numel() for parameter in learner.weights.parameters]
+    for name, value in state.items():
+        if value.shape[-1:] == learner.weights.values.shape:
+            pieces = dict(zip(learner.weights.names, value.split(sizes, -1), strict=True))
+            state[name] = torch.cat(
+                [pieces[key] for key in parameter_order(learner.model, learner.dtype)], -1
+            )
+    return save(state)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_trial_goes_on_across_every_pair_of_precisions(encoder, tmp_path, recipe):
@@ -52,9 +66,8 @@ def test_a_trial_goes_on_across_every_pair_of_precisions(encoder, tmp_path, reci
     for precision in PRECISIONS:
         trainer = make_trainer(encoder, values | {"precision": precision})
         run(trainer, 4)
-        save_state(trainer, tmp_path / "state")
-        # The first release wrote the same tensors, without their order.
-        files = (tmp_path / "state").read_bytes(), save({n: v.cpu() for n, v in trainer.state().items()})
+        save_state(copy_state(trainer), tmp_path / "state")
+        files = (tmp_path / "state").read_bytes(), as_first_released(trainer)
         state, scale = by_parameter(trainer), float(trainer.learner.gradient.loss_scale)
         trainer.take_losses()
         run(trainer, 2)
@@ -75,7 +88,7 @@ def test_a_trial_goes_on_across_every_pair_of_precisions(encoder, tmp_path, reci
 def test_another_models_state_is_passed_over(encoder, tmp_path):
     other, trainer = make_trainer(encoder, {"tasks": ["topic"]}), make_trainer(encoder)
     run(other, 1)
-    save_state(other, tmp_path / "state")
+    save_state(copy_state(other), tmp_path / "state")
     load_state(trainer, (tmp_path / "state").read_bytes())
     assert trainer.steps_done == 0
 

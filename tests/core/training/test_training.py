@@ -21,13 +21,14 @@ from support.training import (
 )
 from torch.overrides import TorchFunctionMode
 
-from tunesemble.core.errors import InputError
+from tunesemble.core.errors import Diverged, InputError
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.models.spec import ModelSpec
-from tunesemble.core.training.resume import load_state, save_state
-from tunesemble.core.training.trainer import Trainer
+from tunesemble.core.training.optimiser import LARGEST_LOSS_SCALE
+from tunesemble.core.training.resume import copy_state, load_state, save_state
+from tunesemble.core.training.trainer import MOST_SKIPPED_STEPS, Trainer
 
 PAL = {"adapter": "pal", "adapter_size": 12}
 COMPOSED = [
@@ -203,7 +204,7 @@ def test_a_resumed_trial_ends_bit_for_bit_like_an_unbroken_one(bert, values, tmp
     settings = values | {"batch_size": 4}
     unbroken, resumed = make_trainer(bert, settings), make_trainer(bert, settings)
     middle = run(unbroken, 24 if "task_weighting" in values else 6)
-    save_state(unbroken, tmp_path / "state")
+    save_state(copy_state(unbroken), tmp_path / "state")
     load_state(resumed, (tmp_path / "state").read_bytes())
     end = run(unbroken, 5)
     assert torch.equal(run(resumed, 5), end)
@@ -325,3 +326,23 @@ def test_learning_reads_nothing_back_but_gems_inner_products(bert, values):
     with HostTraffic() as traffic:
         trainer.learn(batches)
     assert traffic.calls == (["cpu", "numpy"] if values.get("surgery") == "gem" else [])
+
+
+def test_one_float16_overflow_is_no_divergence_but_a_long_run_of_them_is(bert):
+    trainer = make_trainer(bert, {"precision": "float16", "tasks": ["topic"], "epochs": 6})
+    trainer.learner.weights.half.fill_(torch.inf)
+    run(trainer, 2)
+    trainer.check()
+    assert 0 < trainer.take_losses()["topic"] < 10
+    trainer.learner.weights.values.fill_(1e5)
+    run(trainer, MOST_SKIPPED_STEPS + 1)
+    assert float(trainer.learner.gradient.loss_scale) == 1
+    with pytest.raises(Diverged):
+        trainer.check()
+
+
+def test_the_loss_scale_stops_growing_where_nothing_can_overflow(bert):
+    trainer = make_trainer(bert, {"precision": "float16", "frozen": True})
+    trainer.learner.gradient.loss_scale.fill_(LARGEST_LOSS_SCALE * 0.999)
+    assert not torch.equal(run(trainer, 3), run(trainer, 1))
+    assert float(trainer.learner.gradient.loss_scale) == LARGEST_LOSS_SCALE

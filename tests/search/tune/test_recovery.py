@@ -1,6 +1,7 @@
 """Faults within a trial, the dispatcher's answers to them, and the time budget. No Ray is started."""
 
 import shutil
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -116,6 +117,25 @@ def test_a_full_disk_leaves_the_trial_unfinished_and_able_to_go_on(folder, begun
         list(run_trial(folder, 0, CPU))
     assert before.items() <= snapshot(folder.storage.url()).items()
     list(run_trial(folder, 0, CPU))
+    assert essence(folder.trial(0)) == essence(begun[1])
+
+
+@pytest.mark.slow
+def test_training_goes_on_while_a_checkpoint_is_written(folder, begun, monkeypatch):
+    second, moved_on = begun[1].checkpoints[1].step, threading.Event()
+    step, save_state = Trainer.step, trial_module.save_state
+
+    def signalling(trainer, history):
+        step(trainer, history)
+        if trainer.steps_done == second + 2:
+            moved_on.set()
+
+    monkeypatch.setattr(Trainer, "step", signalling)
+    monkeypatch.setattr(trial_module, "save_state", lambda *given: moved_on.wait(60) and save_state(*given))
+    checkpoints = run_trial(folder, 0, CPU)
+    assert next(checkpoints) == folder.trial(0).checkpoints[1] and moved_on.is_set()
+    checkpoints.close()
+    list(run_trial(folder, 0, CPU))  # From the state as it was at the checkpoint, not at the write.
     assert essence(folder.trial(0)) == essence(begun[1])
 
 
@@ -259,7 +279,8 @@ def test_a_full_disk_in_the_driver_ends_the_search_with_its_message(study, tmp_p
 
 
 def test_a_verdict_that_a_crash_cut_off_is_reached_on_resume(study, tmp_path):
-    folder = open_folder(study, tmp_path, search__trials=12)
+    recipes = [{"learning_rate": 5e-3, "seed": seed} for seed in range(7)] + [{"learning_rate": 1e-9}]
+    folder = open_folder(study, tmp_path, search__trials=8, search__recipes=recipes, recipe__tasks=["score"])
     pruned = next(trial for trial in search_without_ray(folder) if trial.state == "pruned")
     folder.storage.remove(f"trials/{pruned.number:04d}/outcome.json")
     assert essence(search_without_ray(StudyFolder(tmp_path))[pruned.number]) == essence(pruned)
