@@ -27,12 +27,13 @@ from tunesemble.reports.status import best_scores, study_status
 from tunesemble.reports.terminal import number, say
 from tunesemble.reports.tracking.tracker import Tracker
 from tunesemble.search.budget import is_late
+from tunesemble.search.cluster_use import cluster_address
 from tunesemble.search.defaults import fixed_recipe
 from tunesemble.search.job_record import update_job_record
 from tunesemble.search.retention import enforce_budget
 from tunesemble.search.shortlist import shortlist
 from tunesemble.search.space import Space
-from tunesemble.search.tune.launch import cluster_address, run_search
+from tunesemble.search.tune.launch import run_search
 from tunesemble.stages import export_and_score
 
 

@@ -19,6 +19,7 @@ from tunesemble.reports.progress import StatusLine
 from tunesemble.reports.summary import SUMMARY, read_summary, summarise
 from tunesemble.reports.terminal import say
 from tunesemble.reports.tracking.tracker import Tracker
+from tunesemble.search.tune.launch import with_a_gpu
 
 Location = str | os.PathLike[str]
 
@@ -32,15 +33,25 @@ def ensemble_only(location: Location, changes: dict[str, Any]) -> dict[str, Any]
 
 
 def export_and_score(folder: StudyFolder, selection: Selection, holdout: bool) -> dict[str, Any]:
-    from tunesemble.ensembling.export.scoring import holdout_scores, predict_tests
-    from tunesemble.ensembling.export.writing import export_selection
+    """`selection` is the one in the folder."""
     from tunesemble.reports.html.page import write_report
-    from tunesemble.reports.mlflow_model import add_mlflow_model
 
     secure_count(folder.storage)
     if selection.with_dev:
         say(f"Training {len(selection.with_dev)} of the members again, now with the dev rows.", stderr=True)
     say("Exporting the ensemble and checking it against dev.", stderr=True)
+    summary = with_a_gpu(_export_and_score, folder, holdout)
+    write_report(folder)
+    say(f"The export, predictions, summary and report.html are in {folder.storage.url()}", stderr=True)
+    return summary
+
+
+def _export_and_score(folder: StudyFolder, holdout: bool) -> dict[str, Any]:
+    from tunesemble.ensembling.export.scoring import holdout_scores, predict_tests
+    from tunesemble.ensembling.export.writing import export_selection
+    from tunesemble.reports.mlflow_model import add_mlflow_model
+
+    selection = _frozen_selection(folder)
     export = export_selection(folder, selection, add_mlflow_model)
     # From here on an older summary would describe another model.
     folder.storage.remove(SUMMARY)
@@ -54,9 +65,13 @@ def export_and_score(folder: StudyFolder, selection: Selection, holdout: bool) -
         export.manifest["with_dev"],
     )
     folder.storage.write_json(SUMMARY, summary.to_dict())
-    write_report(folder)
-    say(f"The export, predictions, summary and report.html are in {folder.storage.url()}", stderr=True)
     return summary.to_dict()
+
+
+def _frozen_selection(folder: StudyFolder) -> Selection:
+    selection = read_selection(folder)
+    assert selection is not None
+    return selection
 
 
 def export_only(location: Location, holdout: bool) -> dict[str, Any]:
@@ -105,17 +120,23 @@ def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[
 
 
 def refit_export(location: Location) -> dict[str, Any]:
+    folder = StudyFolder(location)
+    with Lease(folder.storage):
+        count = len(_current_selection(folder).members)
+        say("Training the members again, on every labelled row.", stderr=True)
+        return {"export": with_a_gpu(_refit, folder), "members": count}
+
+
+def _refit(folder: StudyFolder) -> str:
     from tunesemble.ensembling.export.refit import REFIT, refit
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
-    folder = StudyFolder(location)
-    with Lease(folder.storage), StatusLine() as line:
-        selection = _current_selection(folder)
-        count = len(selection.members)
+    selection = _frozen_selection(folder)
+    with StatusLine() as line:
         refit(
             folder,
             selection,
             add_mlflow_model,
-            lambda done: line.show(f"{done} of {count} members trained", done),
+            lambda done: line.show(f"{done} of {len(selection.members)} members trained", done),
         )
-    return {"export": folder.storage.url(REFIT), "members": count}
+    return folder.storage.url(REFIT)

@@ -8,8 +8,11 @@ from statistics import median
 from tunesemble.core.config.training_length import RETRAINING_SHARE, is_small
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import Trial, signed_score
+from tunesemble.search.cluster_use import trains_on_cluster_gpus
 
 FIXED_SECONDS = 10.0
+# On a cluster the export goes to a GPU, and so runs at the checkpoints' speed. But a worker must first start.
+HANDOVER_SECONDS = 30.0
 # A member's weights are read, checked, copied and loaded.
 EXPORTED_BYTES_A_SECOND = 100e6
 # Before a first checkpoint has shown how fast prediction is.
@@ -33,7 +36,7 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
     checkpoints = [checkpoint for trial in trials for checkpoint in trial.checkpoints]
     if not checkpoints:
         return BLIND_SHARE * budget
-    seconds, likely = FIXED_SECONDS, set()
+    seconds, likely = FIXED_SECONDS + HANDOVER_SECONDS * trains_on_cluster_gpus(folder, trials), set()
     for name, facts in folder.manifest["data"].items():
         # Members are mostly among the best, which with several encoders are mostly the slowest.
         candidates = (checkpoint for checkpoint in checkpoints if name in checkpoint.scores)

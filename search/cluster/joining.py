@@ -15,6 +15,8 @@ from tunesemble.core.models.pretrained import Source
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.own_code import copy_code
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Trial
+from tunesemble.core.store.study_encoders import StudyEncoders
 from tunesemble.search.cluster.autoscaler import launchable_workers, wait_for_node
 from tunesemble.search.cluster.nodes import check_nodes, live_nodes
 from tunesemble.search.cluster.notes import JOB_CONFIG, Note, Tell
@@ -26,14 +28,14 @@ from tunesemble.search.space import Space
 WAITING_TRIALS_WHEN_AUTOSCALING = 4
 
 
-def join_cluster(address: str, folder: StudyFolder, space: Space, scratch: Path) -> None:
+def join_cluster(address: str, folder: StudyFolder, sources: set[Source], scratch: Path) -> None:
     _refuse_unusable_address(address)
     if folder.storage.is_local and "runtime_resources" in Path(folder.storage.root).parts:
         raise InputError(
             f"{folder.storage.url()} is inside the job's temporary folder, which Ray deletes. "
             "Give --out a shared mount or a bucket."
         )
-    environment: dict = {"env_vars": share_encoders(folder.storage, _sources(folder, space))}
+    environment: dict = {"env_vars": share_encoders(folder.storage, sources)}
     # Ray refuses to merge two lists of modules. A job that brings its own may well bring ours.
     if "py_modules" not in json.loads(os.environ.get(JOB_CONFIG, "{}")).get("runtime_env", {}):
         copy_code(scratch / "code")
@@ -59,13 +61,12 @@ def _refuse_unusable_address(address: str) -> None:
         raise InputError(f"RAY_ADDRESS is {address}, where no Ray head answers: {error}") from None
 
 
-def _sources(folder: StudyFolder, space: Space) -> set[Source]:
-    """An unfinished trial may be from before the study changed encoders."""
-    sources = {encoder.source for encoder in space.encoders()}
-    unfinished = (trial.spec for trial in folder.trials() if not trial.outcome)
-    for name in {spec.recipe.encoder for spec in unfinished if isinstance(spec, ModelSpec)}:
-        with suppress(InputError):  # Then that trial alone fails, and says why.
-            sources.add(space.find(name).source)
+def encoder_sources(folder: StudyFolder, trials: list[Trial]) -> set[Source]:
+    """Without any that cannot be found. Then only the work that needs it fails, and says why."""
+    sources, encoders = set(), StudyEncoders(folder.storage)
+    for name in {trial.spec.recipe.encoder for trial in trials if isinstance(trial.spec, ModelSpec)}:
+        with suppress(InputError):
+            sources.add(encoders.find(name).source)
     return sources
 
 

@@ -1,4 +1,4 @@
-"""The process that runs Ray Tune for `launch`. Its results reach its parent only through the study folder."""
+"""The process that talks to Ray for `launch`. A search's results reach it through the study folder."""
 
 import os
 import shutil
@@ -17,12 +17,14 @@ import ray
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.autoscaler import until_nodes_are_gone
-from tunesemble.search.cluster.joining import join_cluster, place_on_cluster
+from tunesemble.search.cluster.gpu_stage import run_stage
+from tunesemble.search.cluster.joining import encoder_sources, join_cluster, place_on_cluster
 from tunesemble.search.cluster.nodes import UNUSABLE_GPUS, gpu_memories, live_nodes
-from tunesemble.search.cluster.notes import Note
+from tunesemble.search.cluster.notes import Note, Stage, Verdict
 from tunesemble.search.cluster.placement import Node, place
+from tunesemble.search.cluster_use import cluster_address
 from tunesemble.search.space import Space
-from tunesemble.search.tune.launch import NOTES, RAY_STARTING, VERDICT, Verdict, cluster_address, end_session
+from tunesemble.search.tune.launch import NOTES, RAY_STARTING, VERDICT, end_session
 from tunesemble.search.tune.local_ray import private_home
 from tunesemble.search.tune.tuning import run_tune
 
@@ -82,10 +84,14 @@ def drive(location: str, budget_end: float, scratch: Path) -> None:
     folder = StudyFolder(location)
     space, tell = Space.of_folder(folder), partial(_tell, scratch)
     if address := cluster_address():
-        join_cluster(address, folder, space, scratch)
+        # An unfinished trial may be from before the study changed encoders.
+        sources = encoder_sources(folder, [trial for trial in folder.trials() if not trial.outcome])
+        join_cluster(address, folder, sources | {encoder.source for encoder in space.encoders()}, scratch)
         placement = place_on_cluster(folder, space, tell)
         threading.Thread(
-            target=lambda: _end(scratch, until_nodes_are_gone(placement.cpus, placement.gpus, tell)),
+            target=lambda: _end(
+                scratch, Verdict.of(until_nodes_are_gone(placement.cpus, placement.gpus, tell))
+            ),
             daemon=True,
         ).start()
     else:
@@ -101,8 +107,7 @@ def _tell(scratch: Path, note: Note) -> None:
         notes.write(f"{note.model_dump_json()}\n")
 
 
-def _end(scratch: Path, error: Exception | None) -> None:
-    verdict = Verdict(error=str(error) if error else None, is_bad_input=isinstance(error, InputError))
+def _end(scratch: Path, verdict: Verdict) -> None:
     (scratch / VERDICT).write_text(verdict.model_dump_json())
     # Nothing of Ray's is worth the seconds that an orderly shutdown takes.
     end_session(os.getpid())
@@ -119,13 +124,18 @@ def _end_with_parent(scratch: Path) -> None:
 
 
 def main() -> None:
-    location, budget_end, scratch = sys.argv[1], float(sys.argv[2]), Path(sys.argv[3])
+    location, scratch, work, argument = sys.argv[1], Path(sys.argv[2]), sys.argv[3], sys.argv[4]
     threading.Thread(target=_end_with_parent, args=[scratch], daemon=True).start()
+    verdict = Verdict()
     try:
-        drive(location, budget_end, scratch)
+        if work == "search":
+            drive(location, float(argument), scratch)
+        else:
+            stage, tell = Stage.model_validate_json(argument), partial(_tell, scratch)
+            verdict = run_stage(str(cluster_address()), StudyFolder(location), stage, scratch, tell)
     except (InputError, RunError) as error:
-        _end(scratch, error)
-    _end(scratch, None)
+        verdict = Verdict.of(error)
+    _end(scratch, verdict)
 
 
 if __name__ == "__main__":

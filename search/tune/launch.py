@@ -4,6 +4,7 @@ Ray reads its settings at import, installs signal handlers and prints freely. In
 it can be held to loopback whatever the caller has imported, and it leaves the caller as it was.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -12,13 +13,14 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
-from pydantic import BaseModel
 
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.search.cluster.notes import Note
+from tunesemble.search.cluster.notes import Note, Stage, Verdict
+from tunesemble.search.cluster_use import cluster_address, trains_on_cluster_gpus
 from tunesemble.search.job_record import update_job_record
 from tunesemble.search.tune.local_ray import private_ray_environment
 
@@ -42,19 +44,8 @@ TUNE_ENVIRONMENT = {
 }
 
 
-class Verdict(BaseModel):
-    error: str | None = None
-    is_bad_input: bool = False
-
-
 class _RayDidNotStart(Exception):
     pass
-
-
-def cluster_address() -> str | None:
-    """Ray sets it in every job."""
-    address = os.environ.get("RAY_ADDRESS")
-    return address if address and address != "local" else None
 
 
 def end_session(leader: int) -> None:
@@ -76,7 +67,8 @@ def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]
     """Calls `watch` every second. However this ends, the trials and our own Ray have ended too."""
     for attempt in range(1, START_ATTEMPTS + 1):
         try:
-            return _run_driver(folder, budget_end, watch)
+            _run_driver(folder, ["search", str(budget_end)], watch)
+            return
         except _RayDidNotStart as cause:
             if attempt == START_ATTEMPTS:
                 raise RunError(
@@ -86,7 +78,22 @@ def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]
             print("Ray did not start, as can happen on a busy machine. Trying again.", file=sys.stderr)
 
 
-def _run_driver(folder: StudyFolder, budget_end: float, watch: Callable[[], None]) -> None:
+def with_a_gpu(function: Callable[..., Any], folder: StudyFolder, *arguments: Any) -> Any:
+    """`function(folder, *arguments)`: on a worker if the cluster has GPUs and this machine none, else here.
+
+    The function is found by its name. Its arguments and its result travel as JSON, and the rest through the
+    study folder, whose lease the caller holds. After a worker's death it is called again.
+    """
+    from tunesemble.core.hardware import best_device
+
+    if trains_on_cluster_gpus(folder, folder.trials()) and best_device().type == "cpu":
+        stage = Stage(function=f"{function.__module__}:{function.__name__}", arguments=list(arguments))
+        if result := _run_driver(folder, ["stage", stage.model_dump_json()], lambda: None).result:
+            return json.loads(result)
+    return function(folder, *arguments)
+
+
+def _run_driver(folder: StudyFolder, work: list[str], watch: Callable[[], None]) -> Verdict:
     parent = tempfile.gettempdir()
     scratch = Path(tempfile.mkdtemp(prefix="ts-", dir=parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp"))
     log, notes = scratch / "driver.log", (scratch / NOTES).open("w+")
@@ -98,8 +105,8 @@ def _run_driver(folder: StudyFolder, budget_end: float, watch: Callable[[], None
                 "-m",
                 "tunesemble.search.tune.driver",
                 folder.storage.url(),
-                str(budget_end),
                 str(scratch),
+                *work,
             ],
             env=os.environ | TUNE_ENVIRONMENT | private,
             cwd=scratch,  # Ray puts this on every worker's import path, so not the user's own folder.
@@ -117,7 +124,7 @@ def _run_driver(folder: StudyFolder, budget_end: float, watch: Callable[[], None
                 print(note.text, file=sys.stderr, flush=True)
                 if note.accepts_job:
                     update_job_record(accepted=True)
-        _raise_if_failed(scratch, log, driver.returncode)
+        return _verdict(scratch, log, driver.returncode)
     finally:
         end_session(driver.pid)
         driver.communicate()
@@ -125,7 +132,8 @@ def _run_driver(folder: StudyFolder, budget_end: float, watch: Callable[[], None
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _raise_if_failed(scratch: Path, log: Path, status: int) -> None:
+def _verdict(scratch: Path, log: Path, status: int) -> Verdict:
+    """Raises if the driver failed."""
     has_verdict = (scratch / VERDICT).exists()
     verdict = Verdict.model_validate_json((scratch / VERDICT).read_bytes()) if has_verdict else Verdict()
     if (scratch / RAY_STARTING).exists():  # Ray raises, or ends the process from its C++ side.
@@ -135,3 +143,4 @@ def _raise_if_failed(scratch: Path, log: Path, status: int) -> None:
         raise RunError(f"Ray's driver ended with status {status}. Run again to resume.\n{tail}")
     if verdict.error:
         raise (InputError if verdict.is_bad_input else RunError)(verdict.error)
+    return verdict

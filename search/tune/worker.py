@@ -12,6 +12,7 @@ from tunesemble.core.garbage import freeze_imports
 from tunesemble.core.store.records import Checkpoint
 from tunesemble.core.store.storage import StorageError
 from tunesemble.search.cluster.nodes import open_on_this_node
+from tunesemble.search.cluster.watchdog import end_when_cut_off
 
 
 def _train(config: dict[str, Any]) -> Generator[Checkpoint, None, None]:
@@ -36,6 +37,7 @@ class Worker(tune.Trainable):
     """A step is one checkpoint, stored before Tune hears of it. Tune's own checkpoints are unused."""
 
     def setup(self, config: dict[str, Any]) -> None:
+        end_when_cut_off()
         self.checkpoints = _train(config)
 
     def step(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import requests
 import torch
+from support.faults import Running, open_folder
 from support.real_servers import BUCKET, Cluster, s3_server, wait_for
 from support.studies import COMMAND, command, snapshot, write_study
 
@@ -23,6 +24,7 @@ from tunesemble.core.store.records import kept_checkpoints
 from tunesemble.core.training.trial import run_trial
 
 SIGNATURE = "a-signature-that-must-not-leak"
+ON_A_WORKER, ON_THE_HEAD = "so a worker does that", "Going on without a GPU"
 # Its process's titles, between steps and during one.
 WORKER = ("ray::Worker", "ray::ResourceTrainable")
 
@@ -225,8 +227,29 @@ def test_trials_share_a_gpu_with_the_data_and_the_folder_in_a_bucket(cluster, re
     pulled = tmp_path / remotely("jobs", "pull", out, "--weights").stdout.strip()
     assert json.loads((pulled / "summary.json").read_text())["trials"]["complete"] == 2
     assert len(list(pulled.glob("trials/*/*.safetensors"))) == 4
+    assert (
+        ON_A_WORKER in (log := dashboard(cluster, f"/api/jobs/{job}/logs")["logs"]) and ON_THE_HEAD not in log
+    )
     assert list(cluster.folder.glob("node-1/tunesemble/encoders/*/model.safetensors"))
     assert_no_secret(cluster, pulled, cluster.folder / "node-0")  # The head's cache holds the MLflow record.
+
+
+def test_a_refit_outlives_its_worker_and_falls_back_to_the_head(cluster, study, tmp_path):
+    changes = {"resources.gpus_per_trial": 1, "recipe.epochs": 1}
+    tunesemble.train(study, out=tmp_path / "out", set=changes)
+    environment = cluster.environment | {"RAY_ADDRESS": cluster.address, "CUDA_VISIBLE_DEVICES": ""}
+    with Running("refit", tmp_path / "out", **environment) as refit:
+        for worker in refit.until(lambda: cluster.worker.named("ray::_call")):
+            worker.kill()
+        log = refit.ends(0)
+    assert log.count(ON_A_WORKER) == 2 and "The worker was lost" in log and ON_THE_HEAD not in log
+    assert "members trained" in log
+    remote = snapshot(tmp_path / "out" / "refit" / "members")
+
+    open_folder(study, tmp_path / "out", **changes, resources__cpus_per_trial=3)
+    log = command("refit", tmp_path / "out", env=environment).stderr
+    assert "a trial needs 3 CPUs" in log and ON_THE_HEAD in log
+    assert remote and snapshot(tmp_path / "out" / "refit" / "members") == remote
 
 
 def test_the_sender_hears_that_no_node_is_large_enough(cluster, remotely, study, tmp_path):

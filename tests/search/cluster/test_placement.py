@@ -17,10 +17,11 @@ from tunesemble import InputError, RunError, jobs
 from tunesemble.core.config.study import Resources
 from tunesemble.core.config.study_file import load_study
 from tunesemble.pipeline import Plan
-from tunesemble.search.cluster import autoscaler
+from tunesemble.search.cluster import autoscaler, watchdog
 from tunesemble.search.cluster.joining import join_cluster
 from tunesemble.search.cluster.notes import NODE_STARTING
 from tunesemble.search.cluster.placement import Node, Placement, host_need, memory_need, place
+from tunesemble.search.cluster_use import trains_on_cluster_gpus
 from tunesemble.search.jobs import bundle as bundle
 from tunesemble.search.jobs import client as job_client
 from tunesemble.search.jobs import entry as job_entry
@@ -115,6 +116,39 @@ def test_a_search_that_loses_every_node_says_so_and_ends(cloud):
     assert len(cloud.notes) == 1
 
 
+def test_a_worker_ends_once_it_has_missed_the_head_several_times_in_a_row(monkeypatch):
+    answers, ended = [True, False, False, True, False, False, False, True], []
+
+    def connect(*_):
+        if not answers.pop(0):
+            raise TimeoutError
+        return SimpleNamespace(close=lambda: None)
+
+    monkeypatch.setattr(watchdog, "socket", SimpleNamespace(create_connection=connect))
+    monkeypatch.setattr(watchdog, "PERIOD_SECONDS", 0)
+    watchdog.watch(("127.0.0.1", 1), lambda: ended.append(len(answers)))
+    assert ended == [1]
+
+
+@pytest.mark.parametrize(
+    ("address", "wanted", "device", "goes"),
+    [
+        ("auto", None, "cuda", True),
+        ("auto", None, "cpu", False),
+        ("auto", 0, "cuda", False),
+        ("http://127.0.0.1:8265", 1, "cuda", False),
+        ("local", 1, "cuda", False),
+    ],
+)
+def test_an_export_goes_to_a_worker_only_on_a_cluster_that_trains_on_gpus(
+    monkeypatch, address, wanted, device, goes
+):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    folder = SimpleNamespace(study=SimpleNamespace(resources=Resources(gpus_per_trial=wanted)))
+    trial = SimpleNamespace(checkpoints=[SimpleNamespace(device=device)])
+    assert trains_on_cluster_gpus(folder, [trial]) == goes
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("address", "out", "message"),
@@ -128,7 +162,7 @@ def test_a_run_refuses_an_unusable_cluster_or_folder(study, tmp_path, monkeypatc
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("it went on to join"))
     plan = Plan(study, tmp_path / out, ())
     with plan.opened([], searching=False) as (folder, _), pytest.raises(InputError, match=message):
-        join_cluster(address.format(port=free_ports(1)[0]), folder, plan.space, tmp_path)
+        join_cluster(address.format(port=free_ports(1)[0]), folder, set(), tmp_path)
 
 
 @pytest.mark.parametrize(
