@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval
+from tunesemble.core.label_thresholds import sigmoid
 from tunesemble.core.metrics import METRICS, Metric
 from tunesemble.ensembling.combine.blend import softmax
 
@@ -31,6 +32,8 @@ def draw(random: np.random.Generator, metric: Metric, groups: int, size: int) ->
     if not width:
         return model, weaker, truth
     prior = -np.arange(width[0]) * 0.7  # unequal classes
+    if metric.kind == "multilabel":
+        return sigmoid(model + prior), sigmoid(weaker + prior), truth + prior > 0
     return softmax(model + prior), softmax(weaker + prior), (truth + prior).argmax(1)
 
 

@@ -138,6 +138,8 @@ def speed() -> dict[str, Any]:
     """The same work on both sides: 25 rounds on the metric itself, all 200 models tried in every round."""
     results = {}
     for name, metric in METRICS.items():
+        if metric.kind == "multilabel":  # The peer has no such problem type.
+            continue
         for classes in [None] if metric.kind == "regression" else [2] if metric.two_classes_only else [5, 2]:
             problem = (*synthetic(200, 1101, classes), name)
             ours, peer = (

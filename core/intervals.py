@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.measurable import groups_of_each_class
+from tunesemble.core.measurable import groups_of_each_class, occurrences
 from tunesemble.core.metrics import METRICS, Metric, Scorer
 
 MOST_BLOCKS, FEWEST_BLOCKS = 400, 50
-ROW_VISITS = 10_000_000  # between those limits, rows x blocks stays below this
+ROW_VISITS = 10_000_000  # between those limits, blocks x the labels' size stays below this
 ROUNDING = 1e-9  # scores that differ by less than this fraction are the same
 # Wilson's interval for a perfect score ends where this many more rows (1.96 squared), all wrong, bring it.
 UNSEEN_GROUPS = 3.8415
@@ -49,7 +49,7 @@ def why_not_measured(
 
     Args:
         metric: A name in `tunesemble.core.metrics.METRICS`.
-        labels: Class indices or scores, one for each row.
+        labels: Class indices or scores, one for each row; or for a multi-label task, 0 or 1 [rows, labels].
         groups: A name or number for each row. Rows that share one count as a single observation.
         classes: How many classes the model has; 0 for scores.
 
@@ -57,7 +57,7 @@ def why_not_measured(
         >>> why_not_measured("macro_f1", [0, 0, 0, 0], classes=2)
         'macro_f1 needs rows of every class'
     """
-    lack = METRICS[metric].needs(np.asarray(labels), group_codes(groups, np.size(labels)), classes)
+    lack = METRICS[metric].needs(np.asarray(labels), _units(groups, labels), classes)
     return lack and f"{metric} needs {lack}"
 
 
@@ -69,7 +69,7 @@ def interval(
     Args:
         metric: A name in `tunesemble.core.metrics.METRICS`, such as "accuracy" or "pearson".
         predictions: Probabilities [rows, classes], or scores [rows].
-        labels: Class indices or scores, one for each row.
+        labels: Class indices or scores, one for each row; or for a multi-label task, 0 or 1 [rows, labels].
         groups: A name or number for each row. Rows that share one count as a single observation.
 
     Returns:
@@ -80,12 +80,12 @@ def interval(
         >>> print(f"{found.score:.2f} ({found.low:.2f} to {found.high:.2f})")
         0.90 (0.82 to 0.95)
     """
-    measure, units = METRICS[metric], group_codes(groups, np.size(labels))
+    measure, units = METRICS[metric].suited_to(labels), _units(groups, labels)
     given, truth = np.asarray(predictions), np.asarray(labels)
     least, most = map(float, measure.bounds)
     if why_not_measured(metric, truth, units, _classes(given)):
         return Interval(np.nan, least, most)
-    score, error, blocks = jackknife(measure.scorer(given, truth), units)
+    score, error, blocks = jackknife(measure.scorer(given, truth), units, truth.size)
     if blocks == 1:
         return Interval(score, least, most)
     if least == 0 and np.isinf(most):
@@ -96,14 +96,15 @@ def interval(
         ends = [score - _t_quantile(blocks) * error, score + _t_quantile(blocks) * error]
     else:
         ends = [score, *_wilson(score, error, _t_quantile(blocks), units.max() + 1, least, most)]
-    if measure.kind == "classification":
+    if measure.kind != "regression":
         ends += _with_unseen_rows(measure, given, truth, units)
     low, high = max(min(ends), least), min(max(ends), most)
     if measure.averages_classes:
         # The score is a mean over the classes present or predicted. One without rows may have any F1.
         classes = _classes(given)
-        present = np.unique(truth[truth < classes])
-        averaged = len(np.union1d(present, given.argmax(1)))
+        present = np.flatnonzero(groups_of_each_class(truth, units, classes))
+        predicted = given.argmax(1) if truth.ndim == 1 else (given > 0.5).nonzero()[1]
+        averaged = len(np.union1d(present, predicted) if measure.of_counts or truth.ndim == 1 else present)
         low, high = low * averaged / classes, min((high * averaged + classes - len(present)) / classes, 1)
     return Interval(score, float(low), float(high))
 
@@ -121,7 +122,7 @@ def paired_interval(
         metric: A name in `tunesemble.core.metrics.METRICS`.
         predictions: Probabilities [rows, classes], or scores [rows].
         baseline: The other model's, in the same form.
-        labels: Class indices or scores, one for each row.
+        labels: Class indices or scores, one for each row; or for a multi-label task, 0 or 1 [rows, labels].
         groups: A name or number for each row. Rows that share one count as a single observation.
 
     Returns:
@@ -134,14 +135,14 @@ def paired_interval(
         >>> print(f"{gain.score:.2f}", gain.low > 0)
         0.88 True
     """
-    measure, units = METRICS[metric], group_codes(groups, np.size(labels))
+    measure, units = METRICS[metric].suited_to(labels), _units(groups, labels)
     ours, theirs, truth = np.asarray(predictions), np.asarray(baseline), np.asarray(labels)
     if why_not_measured(metric, truth, units, _classes(ours)):
         return Interval(np.nan, -np.inf, np.inf)
     gain, error, blocks = paired_jackknife(metric, ours, theirs, truth, units)
     reach = _t_quantile(blocks) * error
     ends = [gain - reach, gain + reach]
-    is_bounded_on_classes = measure.kind == "classification" and np.isfinite(measure.bounds).all()
+    is_bounded_on_classes = measure.kind != "regression" and np.isfinite(measure.bounds).all()
     if is_bounded_on_classes and not np.allclose(ours, theirs):  # A model has no luck against itself.
         (our_worst, our_best), (their_worst, their_best) = (
             _with_unseen_rows(measure, each, truth, units) for each in (ours, theirs)
@@ -150,6 +151,10 @@ def paired_interval(
     if max(map(abs, ends)) < ROUNDING * abs(measure.score(theirs, truth)):
         return Interval(0.0, 0.0, 0.0)
     return Interval(gain, min(ends), max(ends))
+
+
+def _units(groups: ArrayLike | None, labels: ArrayLike) -> np.ndarray:
+    return group_codes(groups, len(np.atleast_1d(labels)))
 
 
 def _classes(predictions: np.ndarray) -> int:
@@ -174,11 +179,9 @@ def _with_unseen_rows(
     measure: Metric, probabilities: np.ndarray, labels: np.ndarray, units: np.ndarray
 ) -> list[float]:
     """The score with a few more groups of the rarest classes: if all were missed, and if all were found."""
-    labels, classes = labels.astype(np.intp), _classes(probabilities)
-    rows, groups = (
-        np.bincount(labels, minlength=classes)[:classes],
-        groups_of_each_class(labels, units, classes),
-    )
+    classes = _classes(probabilities)
+    rows = np.bincount(occurrences(labels)[1], minlength=classes)[:classes]
+    groups = groups_of_each_class(labels, units, classes)
     candidates = np.flatnonzero(groups) if measure.averages_classes else np.arange(classes)
     rare = candidates[np.argsort(groups[candidates], kind="stable")[:MOST_RARE_CLASSES]]
     shares = 1 / np.maximum(groups[rare], 1) ** 2
@@ -187,10 +190,12 @@ def _with_unseen_rows(
     found[np.arange(len(rare)), rare] = 1
     if np.isinf(measure.bounds).any():
         missed[:] = probabilities.mean(0)  # A guess, since a loss has no worst case.
-    else:
+    elif labels.ndim == 1:  # A set of labels is missed by predicting nothing, but a class by another.
         second, commonest = np.argsort(rows)[-2:]
         missed[np.arange(len(rare)), np.where(rare == commonest, second, commonest)] = 1
-    weights, all_labels = np.append(np.ones(len(labels)), added), np.append(labels, rare)
+    weights = np.append(np.ones(len(labels)), added)
+    more_labels = rare if labels.ndim == 1 else rare[:, None] == np.arange(labels.shape[1])
+    all_labels = np.concatenate([labels, more_labels])
     return [measure.scorer(np.vstack([probabilities, more]), all_labels)(weights) for more in (missed, found)]
 
 
@@ -199,15 +204,18 @@ def paired_jackknife(
 ) -> tuple[float, float, int]:
     measure = METRICS[metric]
     ours, theirs = measure.scorer(predictions, labels), measure.scorer(baseline, labels)
-    units = group_codes(groups, np.size(labels))
-    return jackknife(lambda weights: measure.sign * (ours(weights) - theirs(weights)), units)
+    units = _units(groups, labels)
+    return jackknife(lambda weights: measure.sign * (ours(weights) - theirs(weights)), units, np.size(labels))
 
 
-def jackknife(statistic: Scorer, units: np.ndarray) -> tuple[float, float, int]:
-    """The statistic on all rows, its standard error, and the number of blocks behind that error."""
+def jackknife(statistic: Scorer, units: np.ndarray, values: int = 0) -> tuple[float, float, int]:
+    """The statistic on all rows, its standard error, and the number of blocks behind that error.
+
+    `values` is how many the statistic reads, if that is more than one a row.
+    """
     rows, count = len(units), int(units.max()) + 1
     whole = statistic(np.ones(rows))
-    blocks = min(count, int(np.clip(ROW_VISITS // rows, FEWEST_BLOCKS, MOST_BLOCKS)))
+    blocks = min(count, int(np.clip(ROW_VISITS // max(rows, values), FEWEST_BLOCKS, MOST_BLOCKS)))
     if blocks == 1:
         return whole, np.inf, 1  # one group says nothing of how groups vary
     block_of_row = (np.random.default_rng(0).permutation(count) % blocks)[units]

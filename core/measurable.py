@@ -11,15 +11,20 @@ LEAST_CLASSES_PRESENT = 0.25
 # With fewer groups that differ in label, one of them decides a correlation.
 FEWEST_VARIED = 5
 
-# (labels [rows], group codes [rows], the model's classes) -> what the rows lack, if anything.
+# (labels [rows, ...], group codes [rows], the model's classes) -> what the rows lack, if anything.
 # It names no class and gives no count, so that `check` can say it of a sealed holdout.
 Need = Callable[[np.ndarray, np.ndarray, int], str | None]
 
 
+def occurrences(labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The row and the class of each label. Sets of labels have any number a row."""
+    return labels.nonzero() if labels.ndim == 2 else (np.arange(len(labels)), labels.astype(np.int64))
+
+
 def groups_of_each_class(labels: np.ndarray, groups: np.ndarray, classes: int) -> np.ndarray:
     """How many groups have a row of each class. A label of `classes`, which the model lacks, is ignored."""
-    count = int(groups.max()) + 1
-    pairs = np.unique(labels.astype(np.int64) * count + groups)
+    count, (rows, found) = int(groups.max()) + 1, occurrences(labels)
+    pairs = np.unique(found * count + groups[rows])
     return np.bincount(pairs // count, minlength=classes)[:classes]
 
 
@@ -30,6 +35,12 @@ def nothing(labels: np.ndarray, groups: np.ndarray, classes: int) -> None:
 def two_classes(labels: np.ndarray, groups: np.ndarray, classes: int) -> str | None:
     if (groups_of_each_class(labels, groups, classes) >= 2).sum() < 2:
         return "at least two classes with two or more rows each, in different groups"
+    return None
+
+
+def some_labels(labels: np.ndarray, groups: np.ndarray, classes: int) -> str | None:
+    if len(np.unique(groups[labels.any(1)])) < FEWEST_VARIED:
+        return f"{FEWEST_VARIED} or more rows, in different groups, that have a label"
     return None
 
 

@@ -2,6 +2,8 @@
 
 Predictions are probabilities [rows, classes] or scores [rows]; labels are class indices or floats. The
 index after the last class stands for any class that the model lacks, so such a row is always a mistake.
+For a multi-label task, labels are 0 or 1 [rows, labels], and a label is predicted above one half. A further
+column may count each row's labels that the model lacks.
 
 Each metric is written once, as a function of row weights, so that a fold, a resample and the whole set share
 one definition and the sorting or thresholding is done once for all of them.
@@ -35,17 +37,19 @@ class Metric:
         bounds: The lowest and highest score; either may be infinite.
         sign: 1 if higher is better, else -1.
         loss: What greedy selection minimises in its place, being smoother: "log_loss", "squared_error",
-            "correlation", or a function from predictions and labels to each row's loss, from 0 up.
-            By default, log loss for classes and squared error for scores.
+            "correlation", "brier", or a function from predictions and labels to each row's loss, from 0 up.
+            By default, log loss for classes, squared error for scores and brier for sets of labels.
         threshold: With two classes, whether to fit the probability above which class 1 is the answer.
+            With sets of labels, whether the score depends on their thresholds.
         two_classes_only: Refuse a task with more.
         ordered: The classes must be numbers, so that their indices are in order.
         scale_blind: Scaling or shifting scores changes nothing, as with a correlation.
         meaning: A sentence for the report, without its full stop.
+        for_label_sets: What stands in for a metric of classes in a multi-label task.
     """
 
     name: str
-    kind: Literal["classification", "regression"]
+    kind: Literal["classification", "regression", "multilabel"]
     prepare: Callable[[np.ndarray, np.ndarray], Scorer]
     bounds: tuple[float, float] = (-np.inf, np.inf)
     sign: int = 1
@@ -59,13 +63,24 @@ class Metric:
     needs: measurable.Need = measurable.nothing
     # The score from (hits, predicted, support), each [..., classes]: a shortcut for many candidates or cuts.
     of_counts: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None = None
+    for_label_sets: "Metric | None" = None
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return (self.kind, "multilabel") if self.for_label_sets else (self.kind,)
+
+    def suited_to(self, labels: ArrayLike) -> "Metric":
+        return self.for_label_sets if self.for_label_sets and np.ndim(labels) == 2 else self
 
     def scorer(self, predictions: ArrayLike, labels: ArrayLike) -> Scorer:
-        label_type = np.intp if self.kind == "classification" else np.float64
-        return self.prepare(np.asarray(predictions, np.float64), np.asarray(labels, label_type))
+        metric = self.suited_to(labels)
+        label_type = {"classification": np.intp, "regression": np.float64, "multilabel": np.uint8}[
+            metric.kind
+        ]
+        return metric.prepare(np.asarray(predictions, np.float64), np.asarray(labels, label_type))
 
     def score(self, predictions: ArrayLike, labels: ArrayLike) -> float:
-        return self.scorer(predictions, labels)(np.ones(np.shape(labels)))
+        return self.scorer(predictions, labels)(np.ones(np.shape(labels)[:1]))
 
 
 METRICS = Registry[Metric]("metric")
@@ -94,11 +109,15 @@ def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom > 0, bottom, np.inf)
 
 
-# These two take counts per class [..., classes], so that many candidates are scored in one call.
+# These take counts per class [..., classes], so that many candidates are scored in one call.
 def macro_f1_of_counts(hits: np.ndarray, predicted: np.ndarray, support: np.ndarray) -> np.ndarray:
     """As in scikit-learn, a class that is neither present nor predicted is left out of the mean."""
     seen = predicted + support
     return _ratio(2 * hits, seen).sum(-1) / np.maximum((seen > 0).sum(-1), 1)
+
+
+def micro_f1_of_counts(hits: np.ndarray, predicted: np.ndarray, support: np.ndarray) -> np.ndarray:
+    return _ratio(2 * hits.sum(-1), predicted.sum(-1) + support.sum(-1))
 
 
 def matthews_of_counts(hits: np.ndarray, predicted: np.ndarray, support: np.ndarray) -> np.ndarray:
@@ -206,6 +225,53 @@ def _quadratic_kappa(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
     return score
 
 
+def _from_label_counts(
+    formula: Callable[..., np.ndarray], with_unknown: bool = False
+) -> Callable[[np.ndarray, np.ndarray], Scorer]:
+    """Only the few cells that are true or predicted are visited, however many labels there are."""
+
+    def prepare(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
+        truth = labels if with_unknown else labels[:, : probabilities.shape[1]]
+        (true_rows, true), (rows, predicted) = truth.nonzero(), (probabilities > 0.5).nonzero()
+        width, right, times = truth.shape[1], truth[rows, predicted], truth[true_rows, true]
+
+        def score(weights: np.ndarray) -> float:
+            hits, made = (np.bincount(predicted, weights[rows] * kept, width) for kept in (right, 1))
+            return float(formula(hits, made, np.bincount(true, weights[true_rows] * times, width)))
+
+        return score
+
+    return prepare
+
+
+def _mean_average_precision(probabilities: np.ndarray, labels: np.ndarray) -> Scorer:
+    """Over the labels that have rows. Precision matters only at a positive row's probability: a *level*."""
+    from scipy.sparse import csc_array  # slow to import, and serving does not need it
+
+    rows, width = probabilities.shape
+    places, firsts = np.empty((width, rows), np.int32), np.zeros(width + 1, np.intp)
+    for label, column in enumerate(-np.ascontiguousarray(probabilities.T)):
+        levels = np.unique(column[labels[:, label] > 0])
+        places[label] = firsts[label] + np.searchsorted(levels, column)
+        firsts[label + 1] = firsts[label] + len(levels) + 1  # The last takes the rows below every level.
+    entries = np.ones(places.size), places.T.ravel(), np.arange(rows + 1) * width
+    reaching = csc_array(entries, (firsts[-1], rows))  # [levels, rows]: the first level that a row reaches
+    true_rows, true = labels[:, :width].nonzero()
+    true_places, sizes = places[true, true_rows], np.diff(firsts)
+
+    def within_label(counts: np.ndarray) -> np.ndarray:
+        running = counts.cumsum()
+        return running - np.repeat((running - counts)[firsts[:-1]], sizes)
+
+    def score(weights: np.ndarray) -> float:
+        positives = np.bincount(true_places, weights[true_rows], firsts[-1])
+        precision = _ratio(within_label(positives), within_label(reaching @ weights))
+        areas, support = (np.add.reduceat(each, firsts[:-1]) for each in (positives * precision, positives))
+        return float(_ratio(areas, support).sum() / max(np.count_nonzero(support), 1))
+
+    return score
+
+
 for _metric in (
     # No threshold: one half is already the best for calibrated probabilities, and stacking's bias competes
     # to mend those that are not.
@@ -226,6 +292,35 @@ for _metric in (
         averages_classes=True,
         needs=measurable.enough_classes,
         of_counts=macro_f1_of_counts,
+        for_label_sets=Metric(
+            "macro_f1",
+            "multilabel",
+            _from_label_counts(macro_f1_of_counts),
+            (0, 1),
+            threshold=True,
+            averages_classes=True,
+            needs=measurable.enough_classes,
+            of_counts=macro_f1_of_counts,
+        ),
+    ),
+    Metric(
+        "micro_f1",
+        "multilabel",
+        _from_label_counts(micro_f1_of_counts, with_unknown=True),
+        (0, 1),
+        threshold=True,
+        meaning="Micro F1 runs from 0 to 1 and pools all labels, so the common ones weigh most",
+        needs=measurable.some_labels,
+        of_counts=micro_f1_of_counts,
+    ),
+    Metric(
+        "mean_average_precision",
+        "multilabel",
+        _mean_average_precision,
+        (0, 1),
+        meaning="Mean average precision is 1 if, for every label, the rows that have it are ranked first",
+        averages_classes=True,
+        needs=measurable.enough_classes,
     ),
     Metric(
         "matthews",
@@ -322,10 +417,19 @@ def class_report(predictions: ArrayLike, labels: ArrayLike) -> dict[str, Any]:
     counts = np.bincount(cells, minlength=(classes + 1) * classes).reshape(-1, classes)
     confusion = counts[:classes]  # Rows of a class that the model lacks only lower precision.
     hits, predicted, support = confusion.diagonal(), counts.sum(0), confusion.sum(1)
+    return _scores_by_class(hits, predicted, support) | {"confusion": confusion.tolist()}
+
+
+def label_report(predictions: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    """For a multi-label task, in which no label is taken for another."""
+    decisions, truth = predictions > 0.5, labels[:, : predictions.shape[1]] > 0
+    return _scores_by_class((decisions & truth).sum(0), decisions.sum(0), truth.sum(0))
+
+
+def _scores_by_class(hits: np.ndarray, predicted: np.ndarray, support: np.ndarray) -> dict[str, Any]:
     return {
         "precision": _ratio(hits, predicted).tolist(),
         "recall": _ratio(hits, support).tolist(),
         "f1": _ratio(2 * hits, predicted + support).tolist(),
         "support": support.tolist(),
-        "confusion": confusion.tolist(),
     }

@@ -14,15 +14,26 @@ def confidences(probabilities: np.ndarray, decisions: np.ndarray) -> np.ndarray:
 
 
 def reliability(probabilities: np.ndarray, decisions: np.ndarray, labels: np.ndarray) -> Reliability:
+    return _binned(confidences(probabilities, decisions).clip(0, 1), decisions == labels)
+
+
+def label_reliability(
+    probabilities: np.ndarray, decisions: np.ndarray, labels: np.ndarray
+) -> Reliability | None:
+    """Each predicted label counts as a row. The many that are rightly left out would hide any error."""
+    right = labels[:, : decisions.shape[1]][decisions] > 0
+    return _binned(probabilities[decisions].clip(0, 1), right) if len(right) else None
+
+
+def _binned(confidence: np.ndarray, right: np.ndarray) -> Reliability:
     """Over `BINS` bins of equal width."""
-    confidence, right = confidences(probabilities, decisions).clip(0, 1), decisions == labels
     places = np.minimum((confidence * BINS).astype(int), BINS - 1)
     in_bins = [places == place for place in np.unique(places)]
     # The mean absolute value of a normal variable, with the variance of each bin's count of right rows.
     luck = np.sqrt(2 / np.pi * np.bincount(places, confidence * (1 - confidence))).sum()
     return Reliability(
-        error=np.abs(np.bincount(places, confidence - right)).sum() / len(labels),
-        error_by_luck=luck / len(labels),
+        error=np.abs(np.bincount(places, confidence - right)).sum() / len(right),
+        error_by_luck=luck / len(right),
         bins=[
             Bin(confidence=confidence[rows].mean(), accuracy=right[rows].mean(), rows=int(rows.sum()))
             for rows in in_bins

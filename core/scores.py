@@ -70,14 +70,14 @@ UNMEASURED = Estimate(score=None, low=None, high=None)
 
 
 class ClassScores(Record):
-    """Lists indexed by class, and `confusion[true class][predicted class]`."""
+    """Lists indexed by class, and `confusion[true class][predicted class]` unless a row may have several."""
 
     names: list[str] | None = omitted_if_none()
     precision: list[float]
     recall: list[float]
     f1: list[float]
     support: list[int]
-    confusion: list[list[int]]
+    confusion: list[list[int]] | None = omitted_if_none()
 
 
 class Bin(Record):
@@ -112,6 +112,8 @@ class Score(Estimate):
     note: str | None = omitted_if_none()
     classes: ClassScores | None = omitted_if_none()
     reliability: Reliability | None = omitted_if_none()
+    # For a multi-label task, the other metrics by name.
+    others: dict[str, Estimate] | None = omitted_if_none()
 
 
 class Comparison(Estimate):

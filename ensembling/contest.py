@@ -2,19 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval, why_not_measured
-from tunesemble.core.metrics import class_report
-from tunesemble.core.reliability import reliability
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
+from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.sample import Sample
-from tunesemble.ensembling.combine.temperature import Calibration, fit_calibration
-from tunesemble.ensembling.combine.thresholds import best_threshold, needs_threshold, recentre
+from tunesemble.ensembling.combine.temperature import Calibration
+from tunesemble.ensembling.combine.thresholds import Threshold, recentre
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.optimism import selection_bias
 from tunesemble.ensembling.verdict import judge, judged_out_of_fold
@@ -48,7 +46,7 @@ class Entry:
     """One combiner under one limit on members, fitted on all of dev."""
 
     blend: Blend
-    threshold: float | None
+    threshold: Threshold
     in_sample: float
     out_of_fold: float
     predictions: np.ndarray  # out of fold, with each fold's threshold applied
@@ -56,7 +54,7 @@ class Entry:
 
 
 def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> Ensemble:
-    sample = dev.sample
+    sample, kind = dev.sample, KINDS[dev.sample.metric.kind]
     limit = min(max_members, len(dev.usable))
     names = [name for name, each in COMBINERS.items() if sample.classes or not each.classes_only]
     entries = dict(zip(names, _cross_fit(dev, [(name, limit) for name in names]), strict=True))
@@ -79,6 +77,7 @@ def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> 
     # The baseline is the best of all models, whether or not a limit on the total leaves room for it.
     expert = _cross_fit(replace(dev, pools=None), [("expert", 1)])[0] if dev.pools else entries["expert"]
     gain = paired_interval(sample.metric.name, predictions, expert.predictions, sample.labels, sample.groups)
+    reliable = kind.reliability(probabilities, winner.predictions, sample.labels)
     contest = {
         "metric": sample.metric.name,
         "table": [{"name": name, **_row(entry)} for name, entry in entries.items()],
@@ -92,10 +91,8 @@ def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> 
         "gain": gain.to_dict(),
         "optimism": None if score["score"] is None else optimism,
         "by_size": _by_size(dev, name, winner, limit),
-        "classes": class_report(predictions, sample.labels) if sample.classes else None,
-        "reliability": reliability(probabilities, winner.predictions.argmax(1), sample.labels).to_dict()
-        if sample.classes
-        else None,
+        "classes": kind.report(predictions, sample.labels),
+        "reliability": reliable and reliable.to_dict(),
         "excluded": np.setdiff1d(np.arange(sample.models), dev.usable).tolist(),
     }
     return Ensemble(name, winner.blend, sample.models, sample.classes, winner.threshold, calibration, contest)
@@ -121,11 +118,13 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
         else:
             combined[rows] = blends[fold].combine(sample.predictions[np.ix_(blends[fold].members, rows)])
 
-    threshold, scorable = None, combined
-    if needs_threshold(sample):
-        threshold, scorable = best_threshold(metric, combined, sample.labels), combined.copy()
+    kind = KINDS[metric.kind]
+    threshold = kind.fit_threshold(sample, combined, sample.labels)
+    scorable = recentre(combined, threshold)
+    # A metric of ranks is blind to one threshold, but a different one in each fold would mix its order.
+    if threshold is not None and metric.threshold:
         for rows in held_out.values():
-            from_other_folds = best_threshold(metric, combined[~rows], sample.labels[~rows])
+            from_other_folds = kind.fit_threshold(sample, combined[~rows], sample.labels[~rows])
             scorable[rows] = recentre(combined[rows], from_other_folds)
 
     final = blends[ALL_ROWS]
@@ -135,14 +134,12 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
 
 def _calibrate(dev: Dev, out_of_fold: np.ndarray) -> tuple[Calibration, np.ndarray]:
     """The fit to every row, and each fold's probabilities under the fit to the other folds."""
-    sample = dev.sample
-    fit = partial(
-        fit_calibration, shifted=needs_threshold(sample), every_class=sample.metric.name == "log_loss"
-    )
-    final, calibrated = fit(out_of_fold, sample.labels), np.empty_like(out_of_fold)
+    sample, kind = dev.sample, KINDS[dev.sample.metric.kind]
+    final, calibrated = kind.fit_calibration(sample, out_of_fold, sample.labels), np.empty_like(out_of_fold)
     for fold in np.unique(dev.folds):
         rows = dev.folds == fold
-        calibrated[rows] = fit(out_of_fold[~rows], sample.labels[~rows], start=final).apply(out_of_fold[rows])
+        from_other_folds = kind.fit_calibration(sample, out_of_fold[~rows], sample.labels[~rows], final)
+        calibrated[rows] = kind.calibrate(from_other_folds, out_of_fold[rows])
     return final, calibrated
 
 

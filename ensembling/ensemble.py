@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tunesemble.core.errors import InputError
-from tunesemble.ensembling.combine.arrays import as_numbers, read_predictions
+from tunesemble.ensembling.combine.arrays import as_numbers, read_label_predictions, read_predictions
 from tunesemble.ensembling.combine.blend import Blend
+from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.temperature import Calibration
-from tunesemble.ensembling.combine.thresholds import recentre
+from tunesemble.ensembling.combine.thresholds import Threshold, recentre
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Ensemble:
         combiner: The winning combiner's name.
         members: The chosen models' indices; `weights` has each one's share.
         threshold: With two classes, under macro F1 or Matthews: the uncalibrated probability of class 1
-            above which that class is predicted.
+            above which that class is predicted. With sets of labels, always: a list with one for each label.
         calibration: What is applied to the combined probabilities. It changes no predicted class.
         contest: Every combiner's scores, and why this one won. docs/ensembling.md lists the keys.
 
@@ -41,9 +42,15 @@ class Ensemble:
     blend: Blend
     models: int  # how many were offered to the fit
     classes: int | None  # None for scores
-    threshold: float | None = None
+    threshold: Threshold = None
     calibration: Calibration | None = None
     contest: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def kind(self) -> str:
+        if isinstance(self.threshold, list):
+            return "multilabel"
+        return "classification" if self.classes else "regression"
 
     @property
     def members(self) -> list[int]:
@@ -56,7 +63,7 @@ class Ensemble:
         return (sizes / (sizes.sum() or 1)).tolist()
 
     def predict(self, predictions: ArrayLike) -> np.ndarray:
-        """Class indices or scores, from every model's predictions, laid out as they were for the fit."""
+        """What `decide` gives, from every model's predictions, laid out as they were for the fit."""
         return self.decide(self._combine_all(predictions))
 
     def predict_proba(self, predictions: ArrayLike) -> np.ndarray:
@@ -67,12 +74,16 @@ class Ensemble:
 
     def combine(self, member_predictions: ArrayLike) -> np.ndarray:
         """Probabilities or scores, from only the members' predictions, in the order of `members`."""
-        given = read_predictions(_of_models(member_predictions, len(self.members)), self.classes)
+        given = _of_models(member_predictions, len(self.members))
+        if isinstance(self.threshold, list):
+            given = read_label_predictions(given, len(self.threshold))
+        else:
+            given = read_predictions(given, self.classes)
         for member, predictions in zip(self.members, given, strict=True):
             if not np.isfinite(predictions).all():
                 raise InputError(f"Model {member}, a member of the ensemble, predicted NaN or infinity.")
         combined = self.blend.combine(given)
-        return self.calibration.apply(combined) if self.calibration else combined
+        return KINDS[self.kind].calibrate(self.calibration, combined) if self.calibration else combined
 
     def scorable(self, combined: np.ndarray) -> np.ndarray:
         """What to hand to a metric, so that it sees the same classes as `decide` gives."""
@@ -81,8 +92,8 @@ class Ensemble:
         return recentre(combined, self.threshold)
 
     def decide(self, combined: np.ndarray) -> np.ndarray:
-        """Class indices or scores, from the output of `combine`."""
-        return combined if self.classes is None else self.scorable(combined).argmax(1)
+        """Class indices, scores, or True and False [rows, labels], from the output of `combine`."""
+        return KINDS[self.kind].decide(self.scorable(combined))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, without the contest."""

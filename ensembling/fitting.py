@@ -57,7 +57,8 @@ def fit(
     Args:
         predictions: Models x rows x classes of probabilities; or models x rows of scores, or of the
             probability of class 1. A model that predicts NaN or infinity is left out.
-        labels: Class indices or scores, one for each row.
+        labels: Class indices or scores, one for each row. For a multi-label task, rows x labels of 0 and 1,
+            with predictions of models x rows x labels.
         metric: accuracy, macro_f1, matthews, average_precision, log_loss, pearson, spearman or rmse.
         groups: A name or number for each row. Rows that share one never cross a fold or a resample.
         combiner: A name in `COMBINERS`, or "auto" to let them compete out of fold.
@@ -167,7 +168,8 @@ def _read_sample(problem: Problem, seed: int) -> tuple[Sample, np.ndarray]:
     usable = finite_models(predictions)
     if not len(usable):
         raise InputError("Every model's predictions contain NaN or infinity.")
-    return Sample(predictions, labels, metric, group_codes(problem.groups, len(labels)), seed), usable
+    groups = group_codes(problem.groups, len(labels))
+    return Sample(predictions, labels, metric.suited_to(labels), groups, seed), usable
 
 
 def _read(problem: Problem, combiner: str, folds: int, seed: int, fold_of_group: dict[str, int]) -> Dev:

@@ -15,8 +15,8 @@ def selection_bias(sample: Sample, contenders: Iterable[np.ndarray], winner: int
 
     Scoring the winner on the same left-out rows cancels most of the draws' noise.
     """
-    scorers = [sample.metric.scorer(predictions, sample.labels) for predictions in contenders]
-    draws = np.clip(ROW_VISITS // (len(scorers) * len(sample.labels)), FEWEST_DRAWS, MOST_DRAWS)
+    scorers = [sample.metric.scorer(sample.as_ranked(each), sample.labels) for each in contenders]
+    draws = np.clip(ROW_VISITS // (len(scorers) * sample.labels.size), FEWEST_DRAWS, MOST_DRAWS)
     random, sign = np.random.default_rng(sample.seed), sample.metric.sign
     shortfalls = []
     for _ in range(draws):

@@ -69,7 +69,7 @@ class BestSingle(Estimate):
     index: int
     name: str
     in_sample: float
-    threshold: float | None
+    threshold: float | list[float] | None
     optimism: float
 
 

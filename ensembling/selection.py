@@ -8,6 +8,7 @@ import pandas as pd
 
 from tunesemble.core.config.study import Ensembling
 from tunesemble.core.config.task import Task
+from tunesemble.core.data.kinds import label_array
 from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.predictions import read_predictions
@@ -106,7 +107,7 @@ def fit_problems(
 def dev_problem(task: Task, dev: pd.DataFrame, predictions: Mapping[str, np.ndarray]) -> Problem:
     """`predictions` has each candidate's for the `dev` examples, by its name."""
     stacked = np.stack(list(predictions.values()))
-    return Problem(list(predictions), stacked, dev["label"].to_numpy(), task.metric, dev["group"].to_numpy())
+    return Problem(list(predictions), stacked, label_array(dev, task), task.metric, dev["group"].to_numpy())
 
 
 def _problems(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, Problem]:

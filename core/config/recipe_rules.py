@@ -81,7 +81,7 @@ def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architec
     if not recipe.epochs and not all(has_fitted_head(recipe, task) for task in trained):
         raise InputError("recipe: epochs: 0 only fits linear heads, so it takes no adapter and no cosine.")
     for task in _cosine_tasks(recipe, trained):
-        if len(task.classes) > 2:
+        if len(task.classes) > 2 or task.kind == "multilabel":
             raise InputError(
                 f"recipe: pairs: cosine gives one number, which cannot tell apart the "
                 f"{len(task.classes)} classes of {task.name!r}. Use cross or concat."

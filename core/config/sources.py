@@ -7,11 +7,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tunesemble.core.config.schema import Section
-from tunesemble.core.config.task import Kind
+from tunesemble.core.config.task import JOINER, Kind, as_columns
 from tunesemble.core.errors import nearest
 from tunesemble.core.metrics import METRICS
 
-DEFAULT_METRICS = {"classification": "accuracy", "regression": "pearson"}
+DEFAULT_METRICS = {"classification": "accuracy", "regression": "pearson", "multilabel": "macro_f1"}
 
 Size = Literal["auto"] | int | float
 
@@ -35,9 +35,18 @@ DEFAULT_READING = ReadOptions()
 
 
 class TaskSource(Section):
-    kind: Kind = Field(description="Whether the label is one of several classes or a number.")
+    kind: Kind = Field(
+        description="Whether the label is one of several classes, a number, or a set of labels."
+    )
     text: tuple[str, ...] = Field(description="The text column, or a list of two for a pair.")
-    label: str = Field(description="The label column.")
+    label: str | tuple[str, ...] = Field(
+        description="The label column. For `multilabel` it holds lists or joined names; or list 0/1 columns."
+    )
+    separator: str | None = Field(
+        None,
+        min_length=1,
+        description="For `multilabel`, what joins the names in a cell. By default the training file decides.",
+    )
     id: str | None = Field(None, description="The id column. Without one, rows are numbered from 1.")
     group: str | None = Field(
         None, description="A column whose rows stay together in every split, fold and resample."
@@ -58,7 +67,8 @@ class TaskSource(Section):
     metric: str = Field(
         "",
         validate_default=True,
-        description="What to optimise. The default is accuracy for classes and pearson for numbers.",
+        description="What to optimise. The default is accuracy for classes, pearson for numbers "
+        "and macro_f1 for `multilabel`.",
     )
     train: str = Field(min_length=1, description="Path or URL of the training file.")
     dev: str | None = Field(None, description="The dev file. Without one, dev is set aside from train.")
@@ -91,6 +101,27 @@ class TaskSource(Section):
             raise ValueError(f"give one column, or two for a pair, not {len(columns)}")
         return columns
 
+    @field_validator("label", mode="before")
+    @classmethod
+    def _one_column_or_flags(cls, given: Any, info: ValidationInfo) -> Any:
+        columns = list(given) if isinstance(given, list | tuple) else [given]
+        if not columns or not all(
+            isinstance(c, str | int | float) and not isinstance(c, bool) for c in columns
+        ):
+            raise ValueError(f"give the name of a column, not {given!r:.80}")
+        if len(columns) == 1:
+            return str(columns[0])
+        if info.data.get("kind", "multilabel") != "multilabel":
+            raise ValueError("several label columns need kind: multilabel")
+        names = [fold(str(column)) for column in columns]
+        if twice := [column for column, name in zip(columns, names, strict=True) if names.count(name) > 1]:
+            raise ValueError(f"the column {twice[0]!r} is named twice")
+        if joined := [name for name in names if JOINER in name]:
+            raise ValueError(
+                f"{joined[0]!r} holds {JOINER}, which joins the labels of a prediction. Rename it"
+            )
+        return columns
+
     @field_validator("missing", mode="before")
     @classmethod
     def _list_of_labels(cls, given: Any) -> Any:
@@ -107,7 +138,7 @@ class TaskSource(Section):
         kind = info.data.get("kind")
         if kind is None:  # reported by its own field
             return given
-        suitable = [name for name, metric in METRICS.items() if metric.kind == kind]
+        suitable = [name for name, metric in METRICS.items() if kind in metric.kinds]
         if given and given not in suitable:
             raise ValueError(f"{given!r} is not a {kind} metric. {nearest(str(given), suitable)}")
         return given or DEFAULT_METRICS[kind]
@@ -126,11 +157,16 @@ class TaskSource(Section):
         texts = {fold(column) for column in self.text}
         if len(texts) < len(self.text):
             raise ValueError(f"text names the column {self.text[0]!r} twice")
-        if fold(self.label) in texts:
-            raise ValueError(f"the label column {self.label!r} is also a text column")
-        if self.group and fold(self.group) == fold(self.label):
-            raise ValueError(f"the label column {self.label!r} is also the group column")
-        if self.time and fold(self.time) in {*texts, fold(self.label)}:
+        labels = {fold(column): column for column in as_columns(self.label)}
+        if both := sorted(texts & labels.keys()):
+            raise ValueError(f"the label column {labels[both[0]]!r} is also a text column")
+        if self.group and fold(self.group) in labels:
+            raise ValueError(f"the label column {labels[fold(self.group)]!r} is also the group column")
+        if self.separator and not (self.kind == "multilabel" and isinstance(self.label, str)):
+            raise ValueError("separator has an effect only with kind: multilabel and one label column")
+        if self.single_label and self.kind == "multilabel":
+            raise ValueError("single_label contradicts kind: multilabel. Remove one")
+        if self.time and fold(self.time) in {*texts, *labels}:
             raise ValueError(f"the time column {self.time!r} is also the text or the label")
         if self.time and self.dev and self.holdout:
             raise ValueError("time would have no effect, since dev and holdout are both files. Remove it")

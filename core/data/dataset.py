@@ -19,24 +19,15 @@ from tunesemble.core.data.examples import (
     separate_templates,
     to_examples,
 )
-from tunesemble.core.data.labels import (
-    class_indices,
-    class_key,
-    name_classes,
-    parse_labels,
-    refuse_other_labels,
-)
-from tunesemble.core.data.missing import missing_marks, refuse_new_sentinels
-from tunesemble.core.data.multilabel import refuse_multilabel
+from tunesemble.core.data.kinds import READERS, label_array
+from tunesemble.core.data.labels import class_key
 from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
 from tunesemble.core.data.tables import Source, counting_left_out, source_name
 from tunesemble.core.data.times import rank_times
 from tunesemble.core.errors import InputError
 from tunesemble.core.intervals import why_not_measured
-from tunesemble.core.metrics import METRICS
 
 ROLES = ("train", "dev", "holdout")
-MAX_CLASSES = 5_000
 SAMPLE_ROWS = 2_000
 LINES_SHOWN = 10
 
@@ -91,7 +82,7 @@ def prepare(
     if rules > 1:
         separate_templates([rows for own in files.values() for rows in own.rows.values()])
     divisions = {
-        name: TaskSplit(own.task.kind == "classification", {r: own.rows[r] for r in ROLES if r in own.rows})
+        name: TaskSplit(READERS[own.task.kind].by_class, {r: own.rows[r] for r in ROLES if r in own.rows})
         for name, own in files.items()
     }
     near = NearCopies.among([rows for division in divisions.values() for rows in division.rows.values()])
@@ -134,17 +125,14 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rule
 def _read_labels(files: _Files, role: str, infer_missing: bool) -> None:
     """The training file comes first, and settles how the others are read."""
     task, rows, name = files.task, files.rows[role], files.names[role]
-    written = rows["written"]
+    written, reader = rows["written"], READERS[task.kind]
     if task.data_rules > 1 and role == "train":
-        if task.kind == "classification" and not task.single_label:
-            refuse_multilabel(written, name)
-        if infer_missing:
-            task = files.task = task.model_copy(update={"missing": missing_marks(written, task.kind, name)})
+        task = files.task = reader.settle(task, written, name)
     elif task.data_rules > 1 and infer_missing:
         train = pd.concat([files.rows["train"]["written"], files.skipped["train"]])
-        refuse_new_sentinels(written, train, task.missing or (), task.kind, name)
+        reader.refuse_new_marks(written, train, task, name)
     missing = format_1.missing_marks(written.unique()) if task.missing is None else task.missing
-    rows["label"] = parse_labels(written, task, missing, name)
+    rows["label"] = reader.parse(written, task, missing, name)
     files.rows[role], lines = drop_blank(rows, name)
     # A row that has a label was skipped for its blank text.
     files.skipped[role] = written.where(rows["label"].isna(), "").loc[lines]
@@ -152,9 +140,9 @@ def _read_labels(files: _Files, role: str, infer_missing: bool) -> None:
 
 def _finish(files: _Files, division: TaskSplit, like_train: pd.Index) -> TaskData:
     _require_rows("train", files, division)
-    task = _describe_labels(files.task, division.rows["train"], files.names["train"])
-    if task.classes:
-        _settle_unknown_classes(task, files, division)
+    reader = READERS[files.task.kind]
+    task = reader.describe(files.task, division.rows["train"], files.names["train"])
+    _settle_unknown_classes(task, files, division)
     _require_rows("dev", files, division)
     if "holdout" in files.rows or len(division.rows["holdout"]):
         _require_rows("holdout", files, division)
@@ -165,6 +153,7 @@ def _finish(files: _Files, division: TaskSplit, like_train: pd.Index) -> TaskDat
             )
     _require_informative_dev(files, division.rows["dev"])
     examples = {r: to_examples(division.rows[r], task).sort_values("key", ignore_index=True) for r in ROLES}
+    examples["dev"]["label"] = reader.without_unknown(examples["dev"]["label"], task)
     return TaskData(
         task,
         **examples,
@@ -201,47 +190,25 @@ def _require_informative_dev(files: _Files, dev: pd.DataFrame) -> None:
     )
 
 
-def _describe_labels(task: Task, train: pd.DataFrame, name: str) -> Task:
-    labels = train["label"]
-    distinct = labels.nunique()
-    if distinct < 2:
-        needs = "two classes or more" if task.kind == "classification" else "labels that vary"
-        raise InputError(
-            f"{name}: {task.label!r} is {train['written'].iloc[0]!r} in every row left for training; "
-            f"{task.kind} needs {needs}."
-        )
-    if task.kind == "regression":
-        values = labels.sort_values().to_numpy()  # so that even rounding does not depend on row order
-        moments = {"low": values[0], "high": values[-1], "mean": values.mean(), "std": values.std()}
-        return task.model_copy(update={key: float(value) for key, value in moments.items()})
-    if distinct > min(MAX_CLASSES, max(len(train) // 2, 20)):
-        raise InputError(
-            f"{name}: {task.label!r} has {distinct:,} classes in {len(train):,} training rows. The limit is "
-            f"{MAX_CLASSES:,}, with two rows a class on average. Is it the right column, or a regression?"
-        )
-    if distinct > 2 and METRICS[task.metric].two_classes_only:
-        raise InputError(f"{name}: {task.metric} needs two classes, but {task.label!r} has {distinct}.")
-    return task.model_copy(update={"classes": name_classes(train["written"], task.single_label)})
-
-
 def _settle_unknown_classes(task: Task, files: _Files, division: TaskSplit) -> None:
     """Dev drops such rows, which cannot tell models apart. The holdout keeps them, and they count as wrong.
 
     Moving them to train instead would let the holdout's labels change what is learnt.
     """
+    reader = READERS[task.kind]
     for role in ("dev", "holdout"):
         if role in files.rows and len(division.rows[role]):
-            in_file = name_classes(files.rows["train"]["written"], task.single_label)
-            refuse_other_labels(division.rows[role], in_file, task, files.names[role])
+            in_file = reader.names(files.rows["train"]["written"], task)
+            reader.refuse_other_labels(division.rows[role], in_file, task, files.names[role])
         if role == "dev" or task.data_rules == 1:
-            unknown = class_indices(division.rows[role]["label"], task) == len(task.classes)
-            division.drop(role, unknown, "the class has no training rows")
+            labels = reader.without_unknown(reader.encode(division.rows[role]["label"], task), task)
+            division.drop(role, reader.has_unknown(labels, task), "the class has no training rows")
 
 
 def _fingerprint(examples: pd.DataFrame, task: Task) -> str:
     digest = sha256("\0".join(task.classes).encode())
     digest.update("".join(examples["key"].tolist()).encode())  # keys stand for the text and group
-    digest.update(examples["label"].to_numpy("<f8").tobytes())
+    digest.update(READERS[task.kind].to_bytes(examples["label"]))
     return digest.hexdigest()[:32]
 
 
@@ -250,14 +217,7 @@ def _facts(
 ) -> dict[str, Any]:
     # The holdout's labels stay unseen, even in summary.
     labels = {role: examples[role]["label"] for role in ("train", "dev")}
-    facts: dict[str, Any] = {}
-    if task.classes:
-        counts = {
-            r: v.value_counts().reindex(range(len(task.classes)), fill_value=0) for r, v in labels.items()
-        }
-        facts["balance"] = {r: dict(zip(task.classes, n.tolist(), strict=True)) for r, n in counts.items()}
-    else:
-        facts["range"] = {role: [float(v.min()), float(v.max())] for role, v in labels.items()}
+    facts: dict[str, Any] = READERS[task.kind].facts(labels, task)
     rows = division.rows
     if task.time:
         facts["periods"] = {
@@ -283,7 +243,11 @@ def _facts(
             role: why
             for role in ("dev", "holdout")
             if len(held := examples[role])
-            and (why := why_not_measured(task.metric, held["label"], held["group"], len(task.classes)))
+            and (
+                why := why_not_measured(
+                    task.metric, label_array(held, task), held["group"], len(task.classes)
+                )
+            )
         },
         "left_out": files.left_out,
         "skipped_lines": {

@@ -6,7 +6,8 @@ An *examples frame* has these columns:
     id              str, as written, or else the row's number from 1
     text_a, text_b  str; text_b for pairs only
     label           int64 index into Task.classes, or one past them for an unknown class; float64 for
-                    regression; absent when unlabelled
+                    regression; for multilabel a str of such indices; absent when unlabelled.
+                    `kinds.label_array` gives the form that heads and metrics take
     group           str: what never crosses a split, fold or resample
 
 *Rows* are the form before the classes are known. They are indexed by line, and their `label` is a class key
@@ -26,7 +27,8 @@ from tunesemble.core.config.sources import DEFAULT_READING, ReadOptions, fold
 from tunesemble.core.config.task import Task
 from tunesemble.core.data import format_1
 from tunesemble.core.data.copies import NearCopies, plain_words, without_spaces
-from tunesemble.core.data.labels import class_indices, class_key, parse_labels, refuse_other_labels
+from tunesemble.core.data.kinds import READERS
+from tunesemble.core.data.labels import class_key
 from tunesemble.core.data.tables import ROW_NUMBER, Columns, Source, read_chunks, source_name
 from tunesemble.core.errors import InputError
 
@@ -46,14 +48,13 @@ def read_labelled(
 ) -> tuple[pd.DataFrame, int, int]:
     """The examples in file order, and two counts: blank rows left out, and rows of unknown classes."""
     rows = read_rows(source, task, reading, labelled=True)
-    name = source_name(source)
+    name, reader = source_name(source), READERS[task.kind]
     missing: Collection[str] | None = task.missing
     if missing is None:  # a task of format 1, whose classes show how its marks were read
         missing = format_1.missing_marks(task.classes) - set(map(class_key, task.classes))
-    rows["label"] = parse_labels(rows["written"], task, missing, name)
+    rows["label"] = reader.parse(rows["written"], task, missing, name)
     rows, skipped = drop_blank(rows, name)
-    if task.classes:
-        refuse_other_labels(rows, task.classes, task, name)
+    reader.refuse_other_labels(rows, task.classes, task, name)
     if task.data_rules > 1:
         separate_templates([rows])
         join_near_copies([rows], NearCopies.among([rows]), [len(task.classes)])
@@ -62,7 +63,7 @@ def read_labelled(
 
 
 def count_unknown(examples: pd.DataFrame, task: Task) -> int:
-    return int((examples["label"] == len(task.classes)).sum()) if task.classes else 0
+    return int(READERS[task.kind].has_unknown(examples["label"], task).sum())
 
 
 def stream_unlabelled(
@@ -78,10 +79,11 @@ def read_rows(
     source: Source, task: Task, reading: ReadOptions, *, labelled: bool, require: Iterable[str | None] = ()
 ) -> pd.DataFrame:
     """Every row of `source`. The id and group columns are optional unless named in `require`."""
-    name = source_name(source)
-    required = [*task.text, *([task.label] if labelled else []), *filter(None, require)]
+    name, reader = source_name(source), READERS[task.kind]
+    required = [*task.text, *(task.label_columns if labelled else ()), *filter(None, require)]
     optional = list(filter(None, (task.id, task.group)))
-    chunks = list(read_chunks(source, Columns(required, optional, numbered=True), reading))
+    lists = task.label_columns if reader.holds_lists else ()
+    chunks = list(read_chunks(source, Columns(required, optional, numbered=True, lists=lists), reading))
     if not chunks:
         raise InputError(f"{name}: there are no rows below the header")
     table = pd.concat(chunks)
@@ -100,7 +102,7 @@ def read_rows(
     if task.time in table:
         rows["written_time"] = table[task.time]
     if labelled:
-        rows["written"] = table[task.label]
+        rows["written"] = reader.written(table, task, name)
     return rows
 
 
@@ -163,8 +165,7 @@ def to_examples(rows: pd.DataFrame, task: Task) -> pd.DataFrame:
     rows = rows.reset_index(drop=True)
     examples = rows[["id", *_text_columns(task)]]
     if "label" in rows:
-        labels = rows["label"]
-        examples["label"] = class_indices(labels, task) if task.classes else labels
+        examples["label"] = READERS[task.kind].encode(rows["label"], task)
     examples["group"] = pd.array(group_names(rows), dtype="str")
     content = zip(*(rows[column].tolist() for column in (*_text_columns(task), "group")), strict=True)
     rows["content"] = stable_hash(map("\0".join, content))

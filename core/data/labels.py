@@ -36,11 +36,9 @@ def are_numbers(keys: Collection[str]) -> bool:
     return len(keys) > 0 and all(map(_CLASS_NUMBER.fullmatch, keys))
 
 
-def parse_labels(written: pd.Series, task: Task, missing: Collection[str], name: str) -> pd.Series:
-    """Class keys or floats, and NaN where a label is blank or its key is in `missing`."""
-    if task.kind == "regression":
-        return _parse_numbers(written, missing, name)
-    keys = {label: class_key(label, task.single_label) for label in written.unique()}
+def parse_classes(written: pd.Series, missing: Collection[str], name: str, keep_commas: bool) -> pd.Series:
+    """Class keys, and NaN where a label is blank or its key is in `missing`."""
+    keys = {label: class_key(label, keep_commas) for label in written.unique()}
     for label, key in keys.items():
         if re.fullmatch(_MAYBE_THOUSANDS, label.strip()) and key.lstrip("-").isdecimal() and key in keys:
             raise InputError(
@@ -51,7 +49,7 @@ def parse_labels(written: pd.Series, task: Task, missing: Collection[str], name:
     return parsed.mask(parsed.isin({"", *missing}))
 
 
-def _parse_numbers(written: pd.Series, missing: Collection[str], name: str) -> pd.Series:
+def parse_numbers(written: pd.Series, missing: Collection[str], name: str) -> pd.Series:
     cells = written.str.strip().str.replace("\N{MINUS SIGN}", "-")
     blank = {"", *MISSING_MARKS, *missing}
     cells = cells[~cells.isin([cell for cell in cells.unique().tolist() if class_key(cell) in blank])]
@@ -90,9 +88,9 @@ def class_indices(keys: pd.Series, task: Task) -> pd.Series:
     return keys.map(indices).fillna(len(task.classes)).astype("int64")
 
 
-def refuse_other_labels(rows: pd.DataFrame, classes: Sequence[str], task: Task, name: str) -> None:
+def refuse_other_labels(rows: pd.DataFrame, classes: Sequence[str], name: str, keep_commas: bool) -> None:
     """Raises if a file to be scored plainly has another set of labels than `classes`."""
-    known = {class_key(each, task.single_label) for each in classes}
+    known = {class_key(each, keep_commas) for each in classes}
     unknown = rows.loc[~rows["label"].isin(known), "written"]
     lacks_a_class = len(rows) >= 5 * len(known) and not known <= set(rows["label"].unique())
     if len(unknown) > len(rows) * (MAX_UNKNOWN_SHARE_IF_RENAMED if lacks_a_class else MAX_UNKNOWN_SHARE):

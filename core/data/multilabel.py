@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable
 
 import pandas as pd
 
@@ -9,6 +10,7 @@ from tunesemble.core.config.sources import fold
 from tunesemble.core.data.tables import locate
 from tunesemble.core.errors import InputError
 
+SURE_SEPARATORS = ("|", ";", "\n", ",", "\N{IDEOGRAPHIC COMMA}", "\N{FULLWIDTH COMMA}")  # the likeliest first
 LIST_SEPARATORS = ("|", ",", ";", "#", "\N{IDEOGRAPHIC COMMA}")
 NAME_SEPARATORS = ("/", "+", "&", ":", " ")  # common within one name, so they need more evidence
 COMMON_FRACTIONS = {"", "5", "25", "75"}
@@ -25,9 +27,21 @@ def refuse_multilabel(written: pd.Series, name: str) -> None:
         rows = written[written.isin([spellings[label] for label in lists])]
         raise InputError(
             f"{locate(name, rows)}: the label {rows.iloc[0][:60]!r} looks like a list of classes, and "
-            "multi-label tasks are not supported yet. Give each class a 0/1 column and a task of its own. "
+            "each combination would become a class. For a multi-label task, set `kind: multilabel`. "
             "If each label is really one class, set `single_label: true` in the task."
         )
+
+
+def has_lists(cells: Iterable[str]) -> bool:
+    return bool(_lists(set(map(fold, cells)) - {""}))
+
+
+def find_separator(cells: Collection[str]) -> str:
+    """For cells that are known to be sets of labels. A mark that is common within names needs evidence."""
+    if used := [mark for mark in SURE_SEPARATORS if any(mark in cell for cell in cells)]:
+        return used[0]
+    labels = set(map(fold, cells)) - {""}
+    return next((mark for mark in ("#", *NAME_SEPARATORS) if _joined(labels, mark)), SURE_SEPARATORS[0])
 
 
 def _lists(labels: set[str]) -> list[str]:

@@ -5,7 +5,7 @@ another's holdout. Nothing here depends on the order of rows or tasks, or on a l
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,7 +32,7 @@ MIN_GROUPS = 2  # for dev to be cut into folds, and for the holdout's score to h
 class TaskSplit:
     """One task's rows by role. It starts with the user's own files; `divide` adds the missing roles."""
 
-    has_classes: bool
+    by_class: Callable[[pd.DataFrame], pd.DataFrame]  # rows, once for each class that they have
     rows: dict[str, pd.DataFrame]
     dropped: list[dict[str, str | int]] = field(default_factory=list)
 
@@ -40,6 +40,9 @@ class TaskSplit:
         if unwanted.any():
             self.rows[role] = self.rows[role][~unwanted]
             self.dropped.append({"split": role, "rows": int(unwanted.sum()), "why": why})
+
+    def classes(self, role: str) -> pd.DataFrame:
+        return self.by_class(self.rows[role][["label", "group_hash"]])
 
     def set_aside(self, role: str, chosen: pd.Series) -> None:
         train = self.rows["train"]
@@ -107,7 +110,7 @@ def _group_near_copies(tasks: Collection[TaskSplit], near: NearCopies, seed: int
         if not (given := [task for task in tasks if role in task.rows]):
             continue
         frames = [task.rows[role] for task in given]
-        classes = [task.rows[role]["label"].nunique() if task.has_classes else 0 for task in given]
+        classes = [task.classes(role)["label"].nunique() for task in given]
         join_near_copies(frames, near, classes)
         for rows in frames:
             moved = rows["cluster"] != rows["example"]
@@ -156,10 +159,12 @@ def _set_aside_latest(task: TaskSplit, name: str, role: str, wanted: int, capped
     chosen = latest(wanted)
     if capped:
         chosen = latest(min(wanted, _cap(task, chosen)))
-    if role == "dev" and task.has_classes:
+    if role == "dev":
         # A class that began in dev's period could not be learnt, so train gets its earlier half.
-        late = train[chosen & ~train["label"].isin(train.loc[~chosen, "label"])]
-        chosen[late.index[late["time"] <= late.groupby("label")["time"].transform("median")]] = False
+        each = task.by_class(train[["label", "time"]].assign(late=chosen))
+        late = each[each["late"] & ~each["label"].isin(each.loc[~each["late"], "label"])]
+        earlier = late["time"] <= late.groupby("label")["time"].transform("median")
+        chosen[late.index[earlier].unique()] = False
     task.set_aside(role, chosen)
 
 
@@ -175,10 +180,10 @@ def _refuse_lasting_groups(task: TaskSplit, name: str) -> None:
 
 
 def _cap(task: TaskSplit, chosen: pd.Series) -> int:
-    labels = task.rows["train"].loc[~chosen, "label"]
-    if not task.has_classes or labels.empty:
+    rows = task.rows["train"].loc[~chosen, ["label"]]
+    if (labels := task.by_class(rows)["label"]).empty:
         return AUTO_CAP_ROWS
-    return max(AUTO_CAP_ROWS, math.ceil(AUTO_CAP_ROWS_PER_CLASS * len(labels) / labels.value_counts().min()))
+    return max(AUTO_CAP_ROWS, math.ceil(AUTO_CAP_ROWS_PER_CLASS * len(rows) / labels.value_counts().min()))
 
 
 # A *queue* is a task's groups in the order in which they are set aside: row counts, indexed by group_hash.
@@ -195,11 +200,10 @@ def _dev_queues(
     last_of_a_class = [
         group_hash
         for task in every_task
-        if task.has_classes
-        for group_hash in task.rows["train"].groupby("label")["group_hash"].max().tolist()
+        for group_hash in task.classes("train").groupby("label")["group_hash"].max().tolist()
     ]
     queues = _holdout_queues(tasks)
-    trains = {name: task.rows["train"] for name, task in tasks.items() if task.has_classes}
+    trains = {name: rows for name, task in tasks.items() if len(rows := task.classes("train"))}
     if rules == 1:
         queues = format_1.dev_queues(queues, trains)
     else:

@@ -131,6 +131,45 @@ class LinearScore(Head):
         return output * self.task.std + self.task.mean
 
 
+@register_head("linear", "multilabel")
+class LinearLabels(Head):
+    """A logit for each label, measured from the log odds of its share, so that a new head starts there."""
+
+    capturable = True
+    shares: Tensor
+    prior: Tensor
+    emphasis: Tensor
+
+    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
+        super().__init__(task, recipe, inputs)
+        self.dense = Dense(inputs, len(task.classes))
+        shares = torch.tensor(task.shares)
+        # The logarithm of the weight on a label's own rows. Weighing them equally with all the others, at
+        # hundreds to one, would let a single row swing a step, so `balanced` takes the root of that.
+        emphasis = (-shares.logit() / 2).relu() * (recipe.class_weights == "balanced")
+        for name, value in (("shares", shares), ("prior", shares.logit()), ("emphasis", emphasis)):
+            self.register_buffer(name, value, persistent=False)
+
+    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
+        return self.dense(dropout(self.features(pooled), HEAD_SITE)) + self.prior
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        # Towards each label's share: towards one half, the smoothing would outweigh a rare label's rows.
+        targets = torch.lerp(labels.to(output.dtype), self.shares, self.recipe.label_smoothing)
+        # A weight multiplies the best odds. Adding it here leaves the output a true probability.
+        logits = output + self.emphasis
+        losses = F.binary_cross_entropy_with_logits(
+            logits, targets, pos_weight=self.emphasis.exp(), reduction="none"
+        )
+        return losses.sum(-1)
+
+    def divergence(self, output: Tensor, other: Tensor) -> Tensor:
+        return ((output.sigmoid() - other.sigmoid()) * (output - other)).sum(-1).mean()  # KL both ways
+
+    def predict(self, output: Tensor) -> Tensor:
+        return output.sigmoid()
+
+
 @register_head("cosine_standard", "classification")
 class CosineClasses(ClassHead):
     """The cosine as a logit. The slope is fixed, since at an encoder's learning rate it would not move."""

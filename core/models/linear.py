@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.config.task import Task
+from tunesemble.core.label_thresholds import log_odds, sigmoid
 from tunesemble.core.metrics import SMALLEST_PROBABILITY
+from tunesemble.core.models.one_vs_rest import fit_one_vs_rest
 
 # scikit-learn's alpha, for features whose mean squared norm is 1.
 PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
@@ -21,7 +23,10 @@ ABSENT_CLASS_BIAS = -30.0
 
 @dataclass(frozen=True)
 class Linear:
-    """Gives a logit for each class, or only the second's if there are two; or a standardised score."""
+    """Gives a logit for each class, or only the second's if there are two; or a standardised score.
+
+    For a multi-label task it gives each label's logit, less the log odds of that label's share.
+    """
 
     weight: np.ndarray  # [outputs, features]
     bias: np.ndarray  # [outputs]
@@ -30,7 +35,9 @@ class Linear:
         from scipy.special import softmax
 
         output = (features @ self.weight.T).astype(np.float64) + self.bias
-        if not task.classes:
+        if task.kind == "multilabel":
+            return sigmoid(output + log_odds(task.shares))
+        if task.kind == "regression":
             return output[:, 0] * task.std + task.mean
         return softmax(output if output.shape[1] > 1 else np.pad(output, ((0, 0), (1, 0))), axis=1)
 
@@ -52,7 +59,8 @@ def fit_cross_validated(features: np.ndarray, labels: np.ndarray, task: Task, ba
 
 def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task) -> float:
     # Dealt in order of label, so that every fold has its share of each class.
-    folds = np.argsort(np.argsort(labels, kind="stable"), kind="stable") % FOLDS
+    order = np.argsort(labels, kind="stable") if labels.ndim == 1 else np.lexsort(labels.T)
+    folds = np.argsort(order, kind="stable") % FOLDS
     held_out = [folds == fold for fold in range(min(FOLDS, -(-ENOUGH_HELD_OUT * FOLDS // len(labels))))]
     paths = [_path(features[~rows], labels[~rows], task, False, PENALTIES) for rows in held_out]
     best, lowest = PENALTIES[0], np.inf
@@ -70,11 +78,30 @@ def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task) -> float
 def _loss(predictions: np.ndarray, labels: np.ndarray) -> float:
     if predictions.ndim == 1:
         return float(np.square(predictions - labels).sum())
-    return float(-np.log(predictions[np.arange(len(labels)), labels].clip(SMALLEST_PROBABILITY)).sum())
+    if labels.ndim == 2:
+        of_truth = np.where(labels, predictions, 1 - predictions)
+    else:
+        of_truth = predictions[np.arange(len(labels)), labels]
+    return float(-np.log(of_truth.clip(SMALLEST_PROBABILITY)).sum())
 
 
 def _path(features: Any, labels: np.ndarray, task: Task, balanced: bool, penalties: Any) -> Iterator[Linear]:
-    """A fit for each penalty. For classes, each starts from the one before."""
+    """A fit for each penalty. For classes and labels, each starts from the one before."""
+    if task.kind == "multilabel":  # Its thresholds do for rare labels what balancing would.
+        return _path_of_labels(features, labels, task, penalties)
+    return _path_of_one(features, labels, task, balanced, penalties)
+
+
+def _path_of_labels(features: Any, labels: np.ndarray, task: Task, penalties: Any) -> Iterator[Linear]:
+    fitted, row_weights = np.zeros((features.shape[1] + 1, labels.shape[1])), np.ones((len(labels), 1))
+    for penalty in penalties:
+        fitted = fit_one_vs_rest(features, labels, row_weights, log_odds(task.shares), penalty, fitted)
+        yield Linear(np.ascontiguousarray(fitted[:-1].T), fitted[-1])
+
+
+def _path_of_one(
+    features: Any, labels: np.ndarray, task: Task, balanced: bool, penalties: Any
+) -> Iterator[Linear]:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
     from threadpoolctl import threadpool_limits

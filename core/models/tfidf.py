@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tunesemble.core.config.task import Task
+from tunesemble.core.data.kinds import label_array
 from tunesemble.core.data.tokens import TEXT_COLUMNS
 from tunesemble.core.models.linear import Linear, fit_linear
 
@@ -20,7 +21,7 @@ MOST_TERMS = 100_000  # for one analyser
 MOST_WEIGHTS = 2_000_000  # terms x classes, which bounds the time of a step of the fit
 MOST_WORK = 200_000_000  # characters x classes, likewise; the rows beyond are left out
 # scikit-learn's alpha. Squared error needs more regularisation than log loss.
-PENALTIES = {"classification": 0.1, "regression": 3.0}
+PENALTIES = {"classification": 0.1, "regression": 3.0, "multilabel": 0.3}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Tfidf:
         idf = (1 + np.log((1 + len(counts) * len(examples)) / (1 + documents.ravel()[terms]))).astype(
             np.float32
         )
-        features, labels = _features(counts, terms, idf), examples["label"].to_numpy()
+        features, labels = _features(counts, terms, idf), label_array(examples, task)
         return cls(terms, idf, fit_linear(features, labels, task, balanced, PENALTIES[task.kind]))
 
     def predict(self, examples: pd.DataFrame, task: Task) -> np.ndarray:

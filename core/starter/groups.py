@@ -27,10 +27,10 @@ def guess_group(table: pd.DataFrame, guess: Guess) -> str | None:
     texts = [column.name for column in guess.texts]
     ranks = {}
     for place, name in enumerate(table):
-        if name in (*texts, guess.label.name):
+        if name in (*texts, *guess.label_names):
             continue
         column = Column.of(name, place, table[name])
-        if _could_be_groups(column, len(table)):
+        if _could_be_groups(column, len(table)) and not column.as_sets(table[name]).holds_sets:
             overlap = _extra_overlap(table[table[name].str.strip().isin(column.counts.index)], name, texts)
             is_named = column.is_named(GROUP_NAMES) and not column.is_named(MEASURE_NAMES)
             if overlap >= CLEAR_OVERLAP or is_named:

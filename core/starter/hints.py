@@ -42,4 +42,4 @@ def mean_tokens(data: TaskData) -> float:
 
 def is_uneven(data: TaskData) -> bool:
     counts = data.train["label"].value_counts()
-    return bool(data.task.classes) and counts.max() >= UNEVEN * counts.min()
+    return data.task.kind == "classification" and counts.max() >= UNEVEN * counts.min()

@@ -11,14 +11,12 @@ from tunesemble.core.config.sources import ReadOptions, Split, TaskSource, fold
 from tunesemble.core.config.study import MAX_TASKS
 from tunesemble.core.data.dataset import TaskData, prepare
 from tunesemble.core.data.missing import likely_missing
-from tunesemble.core.data.multilabel import refuse_multilabel
 from tunesemble.core.data.tables import Columns, read_chunks, read_header
 from tunesemble.core.data.times import rank_times
 from tunesemble.core.errors import InputError
 from tunesemble.core.starter.columns import (
     FAMILIAR_NAMES,
     SAMPLE_ROWS,
-    SCORE_NAMES,
     Column,
     Guess,
     guess_columns,
@@ -55,7 +53,10 @@ def propose_tasks(data: Path, reading: ReadOptions) -> tuple[dict[str, Proposed]
             if len(candidates) == MAX_TASKS:
                 raise InputError(f"{files['train']}: a study has at most {MAX_TASKS} tasks")
             candidate = _candidate(files, reading, skipped)
-            candidates[_task_name(name or candidate.source.label, candidates)] = candidate
+            label = candidate.source.label
+            candidates[_task_name(name or (label if isinstance(label, str) else "labels"), candidates)] = (
+                candidate
+            )
         except InputError as error:
             skipped += [
                 str(error),
@@ -77,38 +78,38 @@ def _candidate(files: Files, reading: ReadOptions, skipped: list[str]) -> Candid
     header = read_header(train, reading, FAMILIAR_NAMES)
     if len(header) < 2:
         raise InputError(f"{train}: no header row with two or more columns, for the text and its label")
-    if not (chunks := list(read_chunks(train, Columns(header), reading))):
+    if not (chunks := list(read_chunks(train, Columns(header, lists=header), reading))):
         raise InputError(f"{train}: there are no rows below the header")
     table = pd.concat(chunks)
     guess = guess_columns(table, train)
-    texts, label = [text.name for text in guess.texts], guess.label.name
+    texts, labels = [text.name for text in guess.texts], guess.label_names
     id_ = guess.id.name if guess.id else None
-    if guess.kind == "classification" or not guess.label.is_named(SCORE_NAMES | {"rating", "stars"}):
-        refuse_multilabel(table[label], train)  # here too, since lists such as 1,2 pass for a regression
     group = guess_group(table, guess)
     first_rows = {}
     for role, path in files.items():
-        wanted = Columns(
-            texts if role == "test" else [*texts, label], list(filter(None, [label, id_, group]))
-        )
+        optional = list(filter(None, [*labels, id_, group]))
+        wanted = Columns(texts if role == "test" else [*texts, *labels], optional, lists=labels)
         try:
             first_rows[role] = next(read_chunks(path, wanted, reading, chunk_rows=100))
         except (InputError, StopIteration) as error:
             skipped.append(str(error) or f"{path}: there are no rows below the header")
     scored = [role for role in ("dev", "holdout") if role in first_rows]
-    labels = [pd.concat(read_chunks(files[role], Columns([label]), reading))[label] for role in scored]
+    label, missing = labels[0], None
+    if guess.kind != "multilabel":
+        others = [pd.concat(read_chunks(files[role], Columns([label]), reading))[label] for role in scored]
+        missing = likely_missing(table[label], others, guess.kind)
     settings = {
         "kind": guess.kind,
         "text": texts,
-        "label": label,
+        "label": labels,
         "id": id_ if all(id_ in rows for rows in first_rows.values()) else None,
         "group": group if all(group in first_rows[role] for role in scored) else None,
-        "missing": likely_missing(table[label], labels, guess.kind),
+        "missing": missing,
         **asdict(reading),
         **{role: str(files[role]) for role in first_rows},
     }
     test = first_rows.get("test", {})
-    time = None if len(scored) == 2 else _guess_time(table.drop(columns=[*texts, label]))
+    time = None if len(scored) == 2 else _guess_time(table.drop(columns=[*texts, *labels]))
     has_labels = label in test and test[label].nunique() > 1
     return Candidate(parse(TaskSource, settings, train), guess, has_labels, time)
 

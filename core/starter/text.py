@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.study_file import FILE_KEYS
+from tunesemble.core.config.task import JOINER
 from tunesemble.core.data.tables import is_positional
 from tunesemble.core.starter.hints import is_uneven, long_tokens
 from tunesemble.core.starter.tasks import Proposed
@@ -52,7 +53,12 @@ def _some(names: list[str]) -> str:
 
 def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
     source, guess, task = proposed.candidate.source, proposed.candidate.guess, proposed.data.task
-    if not task.classes:
+    if task.kind == "multilabel":
+        yield (
+            f"kind: multilabel  # {len(task.classes):,} labels, {sum(task.shares):.1f} a row: "
+            + _some(list(task.classes))
+        )
+    elif task.kind == "regression":
         doubt = "; classification if they are codes" if guess.label.is_whole else ""
         yield f"kind: regression  # numbers from {task.low:g} to {task.high:g}{doubt}"
     else:
@@ -63,7 +69,12 @@ def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
         )
     yield f"text: [{', '.join(map(quoted, source.text))}]"
     others = [column.name for column in guess.other_labels]
-    yield f"label: {quoted(source.label)}" + (f"  # or perhaps {_some(others)}" if others else "")
+    label = (
+        quoted(source.label) if isinstance(source.label, str) else f"[{', '.join(map(quoted, source.label))}]"
+    )
+    yield f"label: {label}" + (f"  # or perhaps {_some(others)}" if others else "")
+    if task.separator not in (None, JOINER):
+        yield f"separator: {quoted(str(task.separator))}  # joins the names in a cell"
     if source.missing is not None:
         marks = f"missing: [{', '.join(map(quoted, source.missing))}]"
         if source.missing:

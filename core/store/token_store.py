@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from tunesemble.core.data.kinds import label_array
 from tunesemble.core.data.tokens import Encoded, Ragged, Tokenizer, load_tokenizer
 from tunesemble.core.models.pretrained import Pretrained, find_pretrained
 from tunesemble.core.models.spec import ModelSpec
@@ -79,7 +80,7 @@ def _arrays(
     if stored is not None and stored.get("max_length", 0) >= max_length:
         return stored
     examples = folder.examples(task, split)
-    arrays = {"labels": examples["label"].to_numpy(), "max_length": np.array([max_length])}
+    arrays = {"labels": label_array(examples, folder.tasks[task]), "max_length": np.array([max_length])}
     for side, text in enumerate(tokenizer.tokenise(examples, max_length)):
         arrays |= {f"ids.{side}": text.ids, f"lengths.{side}": text.lengths}
     write_arrays(folder.storage, file, arrays)
@@ -107,7 +108,7 @@ def encode(folder: StudyFolder, spec: ModelSpec, examples: Mapping[str, pd.DataF
     return [
         Encoded(
             tokenizer.sequences(tokenizer.tokenise(rows, recipe.max_length), recipe.pairs, recipe.max_length),
-            rows["label"].to_numpy(),
+            label_array(rows, task),
         )
-        for rows in (examples[task.name] for task in spec.tasks)
+        for task, rows in ((task, examples[task.name]) for task in spec.tasks)
     ]

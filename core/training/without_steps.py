@@ -11,7 +11,9 @@ import torch
 from safetensors.numpy import save as save_arrays
 from safetensors.torch import save
 
+from tunesemble.core.data.kinds import label_array
 from tunesemble.core.errors import Diverged
+from tunesemble.core.label_thresholds import checkpoint_score
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import ModelSpec, TfidfSpec
 from tunesemble.core.models.tfidf import Tfidf
@@ -60,7 +62,7 @@ def store_and_score(
         if not np.isfinite(values).all():
             raise Diverged
         values = values.astype(np.float32) if task.classes else values
-        scores[task.name] = METRICS[task.metric].score(values, dev["label"].to_numpy())
+        scores[task.name] = checkpoint_score(METRICS[task.metric], values, label_array(dev, task))
         write_predictions(folder, checkpoint, task.name, dev["key"], values)
     return checkpoint.model_copy(
         update={"scores": scores, "row_seconds": row_seconds, "created": time.time()}

@@ -24,10 +24,22 @@ def as_numbers(values: ArrayLike, what: str) -> np.ndarray:
 
 
 def read_problem(predictions: ArrayLike, labels: ArrayLike, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
-    """Predictions as [models, rows, classes] or [models, rows], and labels as indices or floats."""
+    """Predictions as [models, rows, classes] or [models, rows], and labels as indices, floats or flags."""
     given, truth = as_numbers(predictions, "predictions"), as_numbers(labels, "labels")
+    if metric.suited_to(truth).kind == "multilabel":
+        if truth.ndim != 2 or not truth.size or not ((truth == 0) | (truth == 1)).all():
+            raise InputError(f"For a multi-label {metric.name}, labels must be rows x labels of 0 and 1.")
+        if given.shape[1:] != truth.shape or not given.size:
+            raise InputError(
+                f"predictions must be models x {len(truth)} rows x {truth.shape[1]} labels, as the labels "
+                f"are, not of shape {given.shape}."
+            )
+        return read_label_predictions(given, truth.shape[1]), truth.astype(np.uint8)
     if truth.ndim != 1 or not np.isfinite(truth).all():
-        raise InputError("labels must be a flat list of finite numbers, one for each row.")
+        raise InputError(
+            "labels must be a flat list of finite numbers, one for each row. For sets of labels, choose the "
+            "metric macro_f1, micro_f1 or mean_average_precision."
+        )
     if given.ndim not in (2, 3) or given.shape[1] != len(truth) or not given.size:
         raise InputError(
             f"predictions must be models x rows (x classes), with the {len(truth)} rows of the labels "
@@ -64,6 +76,15 @@ def read_predictions(given: np.ndarray, classes: int | None) -> np.ndarray:
     if classes:
         for index in finite_models(given):
             _require_probabilities(given[index])
+    return given
+
+
+def read_label_predictions(given: np.ndarray, labels: int) -> np.ndarray:
+    if given.shape[2:] != (labels,):
+        raise InputError(f"predictions must be models x rows x {labels} labels, not of shape {given.shape}.")
+    for index in finite_models(given):
+        if given[index].min(initial=0) < -1e-6 or given[index].max(initial=0) > 1 + 1e-6:
+            raise InputError("predictions for labels must be from 0 to 1. Apply a sigmoid to logits first.")
     return given
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from tunesemble.core.label_thresholds import log_odds, sigmoid
 from tunesemble.core.metrics import SMALLEST_PROBABILITY
 
 TIE_BREAK = 1e-6  # the share of a vote that is left to the probabilities, too small to outweigh a member
@@ -16,7 +17,8 @@ class Blend:
     coefficients: list[float]
     # sum: of scores or probabilities. vote: of predicted classes. logistic: a softmax of log probabilities.
     # voted_mean: the mean probabilities, in which the class that wins the vote takes the highest.
-    rule: Literal["sum", "vote", "voted_mean", "logistic"] = "sum"
+    # For sets of labels, label_logistic: a sigmoid of log odds. label_vote: a member votes above `bias`.
+    rule: Literal["sum", "vote", "voted_mean", "logistic", "label_vote", "label_logistic"] = "sum"
     bias: list[float] | None = None  # one for each class, or one for scores
 
     def apply(self, predictions: np.ndarray) -> np.ndarray:
@@ -27,11 +29,15 @@ class Blend:
         if self.rule == "voted_mean":
             winners = replace(self, rule="vote").combine(member_predictions).argmax(1)
             return _put_first(replace(self, rule="sum").combine(member_predictions), winners)
+        if self.rule == "label_vote":
+            ballots = TIE_BREAK * member_predictions.astype(np.float64)
+            ballots += (1 - TIE_BREAK) * (member_predictions > np.array(self.bias))
+            return replace(self, rule="sum", bias=None).combine(ballots)
         # Member by member, because a matrix product rounds a row differently from one batch size to the next.
         total = np.zeros(member_predictions.shape[1:]) + (self.bias or 0.0)
         for coefficient, given in zip(self.coefficients, member_predictions, strict=True):
             total += coefficient * _TERMS[self.rule](given.astype(np.float64))
-        return softmax(total) if self.rule == "logistic" else total
+        return _LINKS[self.rule](total) if self.rule in _LINKS else total
 
 
 def log_probabilities(probabilities: np.ndarray) -> np.ndarray:
@@ -43,6 +49,12 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     np.exp(odds, out=odds)
     odds /= odds.sum(-1, keepdims=True)
     return odds
+
+
+def label_log_loss(logits: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+    """Summed over flat arrays, with its gradient by each logit."""
+    softplus = np.maximum(logits, 0).sum() + np.log1p(np.exp(-abs(logits))).sum()
+    return float(softplus - targets @ logits), sigmoid(logits) - targets
 
 
 def _put_first(probabilities: np.ndarray, winners: np.ndarray) -> np.ndarray:
@@ -60,4 +72,10 @@ def _ballots(probabilities: np.ndarray) -> np.ndarray:
     return ballots
 
 
-_TERMS = {"sum": lambda given: given, "vote": _ballots, "logistic": log_probabilities}
+_TERMS = {
+    "sum": lambda given: given,
+    "vote": _ballots,
+    "logistic": log_probabilities,
+    "label_logistic": log_odds,
+}
+_LINKS = {"logistic": softmax, "label_logistic": sigmoid}

@@ -9,9 +9,9 @@ import numpy as np
 
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.greedy import Selection, select
+from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.losses import metric_loss, smooth_loss
 from tunesemble.ensembling.combine.sample import Sample
-from tunesemble.ensembling.combine.stacking import stack_classes, stack_scores
 
 DEFAULT = "greedy"
 BAGS = 10
@@ -40,10 +40,8 @@ def leaders(sample: Sample, limit: int, *, expert_weight: float | None = None, v
         return expert(sample, limit)
     first = expert_weight or 1 / len(members)
     others = [(1 - first) / (len(members) - 1)] * (len(members) - 1)
-    if not vote:
-        return Blend(members, [first, *others])
-    # Shares of a few votes among many classes are too coarse to calibrate. A threshold cuts the shares.
-    return Blend(members, [first, *others], "vote" if sample.classes == 2 else "voted_mean")
+    mean = Blend(members, [first, *others])
+    return KINDS[sample.metric.kind].vote(sample, mean) if vote else mean
 
 
 def fitted_expert_weight(sample: Sample, limit: int, *, vote: bool = False) -> Blend:
@@ -75,7 +73,7 @@ def bagged_rows(sample: Sample, limit: int) -> Blend:
 
 
 def stacking(sample: Sample, limit: int) -> Blend:
-    return (stack_classes if sample.classes else stack_scores)(sample, greedy(sample, limit))
+    return KINDS[sample.metric.kind].stack(sample, greedy(sample, limit))
 
 
 def _mean_of(selections: Iterable[Selection], limit: int) -> Blend:

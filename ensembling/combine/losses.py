@@ -6,26 +6,28 @@ from functools import partial
 import numpy as np
 
 from tunesemble.core.metrics import RowLoss, mid_ranks, tie_levels
+from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.sample import Sample
 
 # (models picked so far, with repeats; candidates) -> the loss of the mean after adding each candidate
 Loss = Callable[[list[int], np.ndarray], np.ndarray]
 
 CHUNK_VALUES = 65_536  # candidates go through in chunks that stay in the processor's cache
+RARE_ROWS = 5  # added to each label's, so that one with a row or two does not decide the loss
 FEW_CLASSES = 8  # up to here a running maximum is several times faster than argmax
 
 
 def smooth_loss(sample: Sample, row_weights: np.ndarray | None = None) -> Loss:
     """The smooth loss nearest the metric. It is never negative, and zero only for perfect predictions."""
     weights = np.ones(len(sample.labels)) if row_weights is None else row_weights
-    loss = sample.metric.loss or ("log_loss" if sample.classes else "squared_error")
+    loss = sample.metric.loss or KINDS[sample.metric.kind].smooth_loss
     build = SMOOTH_LOSSES[loss] if isinstance(loss, str) else partial(_mean_of_rows, loss)
     return build(sample, weights / weights.sum())
 
 
 def metric_loss(sample: Sample) -> Loss:
     """A loss that orders candidates exactly as the metric does."""
-    if sample.metric.of_counts:
+    if sample.metric.of_counts and sample.metric.kind == "classification":
         return _of_counts(sample, sample.metric.of_counts)
     return SHORTCUTS.get(sample.metric.name, _one_by_one)(sample)
 
@@ -91,6 +93,30 @@ def _squared_error(sample: Sample, weights: np.ndarray) -> Loss:
     return lambda picks, candidates: norms(picks, candidates) / (len(picks) + 1) ** 2
 
 
+def _brier(sample: Sample, weights: np.ndarray) -> Loss:
+    """Squared error, for sets of labels. One Gram matrix serves every round, however many labels there are.
+
+    Where labels count alike, each one's error is measured against that of guessing its share.
+    """
+    labels, gram = sample.labels, np.zeros((sample.models, sample.models))
+    shares = (labels.sum(0) + RARE_ROWS) / (len(labels) + 2 * RARE_ROWS)
+    scales = (shares * (1 - shares)) ** -0.5 if sample.metric.averages_classes else np.ones(len(shares))
+    step = max(1, CHUNK_VALUES // (8 * len(shares)))  # Short float32 sums lose few digits.
+    for start in range(0, len(labels), step):
+        rows = slice(start, start + step)
+        errors = np.subtract(sample.predictions[:, rows], labels[rows], dtype=np.float32)
+        errors *= np.outer(np.sqrt(weights[rows]), scales).astype(np.float32)
+        errors = errors.reshape(sample.models, -1)
+        gram += errors @ errors.T
+
+    def loss(picks: list[int], candidates: np.ndarray) -> np.ndarray:
+        with_picked = gram[picks].sum(0)
+        norms = with_picked[picks].sum() + 2 * with_picked[candidates] + gram.diagonal()[candidates]
+        return np.maximum(norms, 0) / (len(picks) + 1) ** 2
+
+    return loss
+
+
 def _standardised(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     # As in the metric, measuring from a row that counts makes a constant exactly zero.
     centred = np.subtract(values, values[..., weights.argmax(), None], dtype=np.float64)
@@ -153,6 +179,23 @@ def _one_by_one(sample: Sample) -> Loss:
     )
 
 
+def _mean_average_precision(sample: Sample) -> Loss:
+    """Without row weights, a sort that keeps no indices is enough."""
+    present = [
+        (label, rows) for label, column in enumerate(sample.labels.T) if len(rows := column.nonzero()[0])
+    ]
+
+    def score(summed: np.ndarray) -> float:
+        columns, total = np.sort(np.ascontiguousarray(-summed.T)), 0.0
+        for label, rows in present:
+            positives = np.sort(-summed[rows, label])
+            found, reached = (each.searchsorted(positives, "right") for each in (positives, columns[label]))
+            total += (found / reached).sum() / len(rows)
+        return total / max(len(present), 1)
+
+    return _in_chunks(sample.predictions, lambda sums, terms: -np.array([score(each) for each in sums]))
+
+
 def _spearman(sample: Sample) -> Loss:
     rows = len(sample.labels)
     label_ranks = mid_ranks(tie_levels(sample.labels), np.ones(rows)) - rows / 2
@@ -171,12 +214,18 @@ def _spearman(sample: Sample) -> Loss:
 
 
 # What `Metric.loss` may name.
-SMOOTH_LOSSES = {"log_loss": _log_loss, "squared_error": _squared_error, "correlation": _pearson}
+SMOOTH_LOSSES = {
+    "log_loss": _log_loss,
+    "squared_error": _squared_error,
+    "correlation": _pearson,
+    "brier": _brier,
+}
 
 # By metric: the order that `_one_by_one` gives, but faster.
 SHORTCUTS: dict[str, Callable[[Sample], Loss]] = {
     "accuracy": _accuracy,
     "spearman": _spearman,
+    "mean_average_precision": _mean_average_precision,
     "log_loss": smooth_loss,
     "pearson": smooth_loss,
     "rmse": smooth_loss,

@@ -5,14 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
+from tunesemble.core.label_thresholds import Counts, fit_thresholds, shift_odds
 from tunesemble.core.metrics import SMALLEST_PROBABILITY, Metric
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
     predictions: np.ndarray  # [models, rows, classes] or [models, rows]
-    labels: np.ndarray  # [rows]
-    metric: Metric
+    labels: np.ndarray  # [rows], or [rows, labels]
+    metric: Metric  # the one suited to those
     groups: np.ndarray  # [rows], whole numbers; rows that share one are resampled together
     seed: int = 0
 
@@ -34,7 +35,21 @@ class Sample:
 
     def signed_score(self, predictions: np.ndarray) -> float:
         """The metric of one set of predictions, signed so that higher is better."""
-        return self.metric.sign * self.metric.score(predictions, self.labels)
+        if self._ranks_at_thresholds and self.metric.of_counts:  # The counts that fit them also score them.
+            counts = Counts.of(predictions, self.labels)
+            return self.metric.sign * float(counts.score_at(counts.best_cuts(self.metric), self.metric))
+        return self.metric.sign * self.metric.score(self.as_ranked(predictions), self.labels)
+
+    def as_ranked(self, predictions: np.ndarray) -> np.ndarray:
+        """With the thresholds that `signed_score` gives them, if any."""
+        if not self._ranks_at_thresholds:
+            return predictions
+        return shift_odds(predictions, fit_thresholds(self.metric, predictions, self.labels))
+
+    @property
+    def _ranks_at_thresholds(self) -> bool:
+        """At one half, a model that ranks a rare label well may never predict it."""
+        return self.metric.kind == "multilabel" and self.metric.threshold
 
     def resample(self, random: np.random.Generator) -> np.ndarray:
         """How many times each row appears in one bootstrap draw of the groups."""
@@ -56,5 +71,7 @@ class Sample:
     def ranking(self) -> np.ndarray:
         """Models from best to worst by the metric. Log loss settles ties, which accuracy often has."""
         signed_scores = np.array([self.signed_score(model) for model in self.predictions])
-        likelihood = np.log(self.true_class_probability).sum(1) if self.classes else np.zeros(self.models)
+        likelihood = np.zeros(self.models)
+        if self.metric.kind == "classification":
+            likelihood = np.log(self.true_class_probability).sum(1)
         return np.lexsort((-likelihood, -signed_scores))

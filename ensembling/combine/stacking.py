@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tunesemble.ensembling.combine.blend import Blend, log_probabilities, softmax
+from tunesemble.core.label_thresholds import log_odds
+from tunesemble.ensembling.combine.blend import Blend, label_log_loss, log_probabilities, softmax
 from tunesemble.ensembling.combine.sample import Sample
 
 # A Gaussian prior with a standard deviation of a third: a member's weight should lie in about 0 to 1.
@@ -45,3 +46,29 @@ def stack_classes(sample: Sample, start: Blend) -> Blend:
 
     fitted = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B").x.tolist()
     return Blend(start.members, fitted[:members], "logistic", fitted[members:])
+
+
+def stack_labels(sample: Sample, start: Blend) -> Blend:
+    """Logistic regression on log odds, with one weight a member and one bias a label."""
+    from scipy.optimize import minimize
+
+    outputs = log_odds(sample.predictions[start.members].astype(np.float64))
+    members, rows, labels = outputs.shape
+    outputs, truth = outputs.reshape(members, -1), sample.labels.ravel() * 1.0
+    prior = np.concatenate([start.coefficients, np.zeros(labels)])
+    # In these units every parameter has a like curvature, however rare its label, so few steps are needed.
+    mean = start.apply(sample.predictions)
+    variance = mean * (1 - mean)
+    units = (PRIOR_PRECISION + np.concatenate([outputs**2 @ variance.ravel(), variance.sum(0)])) ** -0.5
+
+    def loss_and_gradient(scaled: np.ndarray) -> tuple[float, np.ndarray]:
+        shift = scaled * units
+        weights, bias = np.split(prior + shift, [members])
+        loss, error = label_log_loss(((weights @ outputs).reshape(rows, labels) + bias).ravel(), truth)
+        gradient = np.concatenate([outputs @ error, error.reshape(rows, labels).sum(0)])
+        return loss + PRIOR_PRECISION * shift @ shift / 2, (gradient + PRIOR_PRECISION * shift) * units
+
+    options = {"gtol": 0.01}  # a hundredth of a standard error
+    scaled = minimize(loss_and_gradient, 0 * prior, jac=True, method="L-BFGS-B", options=options).x
+    fitted = (prior + scaled * units).tolist()
+    return Blend(start.members, fitted[:members], "label_logistic", fitted[members:])

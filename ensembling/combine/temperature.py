@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunesemble.ensembling.combine.blend import softmax
+from tunesemble.core.label_thresholds import log_odds, sigmoid
+from tunesemble.ensembling.combine.blend import label_log_loss, softmax
 
 # Added before the logarithm. Unlike clipping, it keeps the order of the smallest probabilities.
 FLOOR = 1e-30
 # Of a Gaussian prior on the shift and on the temperature's logarithm. It tells only on a few dozen rows.
 PRIOR_PRECISION = 0.5
 LOG_TEMPERATURES = np.arange(-9.0, 7.0)  # where the fit may start, and its limits
+# Each label's sigmoid must not saturate, or its probabilities would tie with its threshold.
+LABEL_LIMITS = [(-1.5, 3.0), (-8.0, 8.0)]  # of the temperature's logarithm, and of the shift
 # One or two numbers need no more rows than make up this many probabilities, or else this many rows.
 MOST_VALUES, FEWEST_ROWS = 500_000, 1000
 
@@ -18,19 +21,24 @@ MOST_VALUES, FEWEST_ROWS = 500_000, 1000
 @dataclass(frozen=True)
 class Calibration:
     temperature: float  # above 1 makes probabilities less extreme
-    # Added to the log odds of class 1. Only a task with a threshold has one, since that can move with it.
+    # Added to the log odds of class 1, or of every label. Only with thresholds, which can move with it.
     shift: float = 0.0
 
     def apply(self, probabilities: np.ndarray) -> np.ndarray:
         return softmax(self.scale(_logarithms(probabilities)))
+
+    def apply_to_labels(self, probabilities: np.ndarray) -> np.ndarray:
+        return sigmoid(log_odds(probabilities) / self.temperature + self.shift)
 
     def scale(self, logarithms: np.ndarray) -> np.ndarray:
         logits = logarithms / self.temperature
         logits[:, 1] += self.shift
         return logits
 
-    def move(self, threshold: float) -> float:
+    def move(self, threshold: float | list[float]) -> float | list[float]:
         """The threshold that gives the same classes after calibration."""
+        if isinstance(threshold, list):
+            return self.apply_to_labels(np.array(threshold)).clip(None, 1 - 1e-12).tolist()
         return float(self.apply(np.array([[1 - threshold, threshold]]))[0, 1])
 
 
@@ -64,8 +72,8 @@ def fit_calibration(
         own = logits[cells]
         logits[cells] = -np.inf
         top = logits.max(1)
-        log_odds = own - top - np.log(np.exp(logits - top[:, None]).sum(1))
-        total = np.logaddexp(0, log_odds).sum() - targets @ log_odds
+        margin = own - top - np.log(np.exp(logits - top[:, None]).sum(1))
+        total = np.logaddexp(0, margin).sum() - targets @ margin
         return float(total + PRIOR_PRECISION * parameters @ parameters / 2)
 
     count = 2 if shifted else 1
@@ -73,6 +81,29 @@ def fit_calibration(
     bounds = [(LOG_TEMPERATURES[0], LOG_TEMPERATURES[-1]), (None, None)][:count]
     first = min(np.array(starts)[:, :count], key=loss)
     return calibration(minimize(loss, first, method="L-BFGS-B", bounds=bounds, tol=1e-7).x.round(4))
+
+
+def fit_label_calibration(
+    probabilities: np.ndarray, labels: np.ndarray, start: Calibration | None
+) -> Calibration:
+    """Platt's method, with one temperature and one shift for all labels."""
+    from scipy.optimize import minimize
+
+    rows = np.random.default_rng(0).permutation(len(labels))
+    rows = rows[: max(MOST_VALUES // probabilities.shape[1], FEWEST_ROWS)]
+    logits, truth = log_odds(probabilities[rows]).ravel(), labels[rows].ravel() > 0
+    targets = np.where(truth, 1 - 1 / (truth.sum() + 2), 1 / ((~truth).sum() + 2))
+
+    def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled = logits * np.exp(-parameters[0])
+        loss, error = label_log_loss(scaled + parameters[1], targets)
+        gradient = PRIOR_PRECISION * parameters + [-error @ scaled, error.sum()]
+        return (loss + PRIOR_PRECISION * parameters @ parameters / 2) / len(rows), gradient / len(rows)
+
+    first = np.array([np.log(start.temperature), start.shift] if start else [0.0, 0.0])
+    fitted = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", bounds=LABEL_LIMITS, tol=1e-6)
+    log_temperature, shift = fitted.x.round(4).tolist()
+    return Calibration(float(np.exp(log_temperature)), shift)
 
 
 def _logarithms(probabilities: np.ndarray) -> np.ndarray:

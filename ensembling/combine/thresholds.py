@@ -1,9 +1,12 @@
-"""The probability above which a two-class ensemble answers "class 1"."""
+"""The probability above which a two-class ensemble answers "class 1", and how any threshold is applied."""
 
 import numpy as np
 
+from tunesemble.core.label_thresholds import shift_odds
 from tunesemble.core.metrics import Metric
 from tunesemble.ensembling.combine.sample import Sample
+
+Threshold = float | list[float] | None  # A multi-label task has one for each label.
 
 MOST_CUTS = 200  # for a metric that must score each cut on every row
 
@@ -45,10 +48,12 @@ def _counts(positive: np.ndarray, labels: np.ndarray, cuts: np.ndarray) -> tuple
     return hits, predicted, np.bincount(labels, minlength=2) * 1.0
 
 
-def recentre(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
+def recentre(probabilities: np.ndarray, threshold: Threshold) -> np.ndarray:
     """Scale the odds so that `threshold` lands on one half, where argmax and every metric expect it."""
     if threshold is None:
         return probabilities
+    if isinstance(threshold, list):
+        return shift_odds(probabilities, threshold)
     positive = probabilities[:, 1].clip(0, 1)
     scaled = np.stack([(1 - positive) * threshold, positive * (1 - threshold)], axis=1)
     return scaled / np.maximum(scaled.sum(1, keepdims=True), np.finfo(float).tiny)

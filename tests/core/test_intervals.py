@@ -30,7 +30,7 @@ def test_a_paired_gain_in_a_mean_has_the_paired_t_interval():
 @pytest.mark.parametrize("metric", METRICS)
 def test_copies_within_a_group_add_no_confidence(metric):
     (predictions,), labels = simulate(metric, models=1, rows=60)
-    copied = predictions.repeat(4, axis=0), labels.repeat(4)
+    copied = predictions.repeat(4, axis=0), labels.repeat(4, axis=0)
     once, ungrouped = interval(metric, predictions, labels), interval(metric, *copied)
     grouped = interval(metric, *copied, [f"customer {row // 4}" for row in range(240)])
     assert (grouped.low, grouped.high) == pytest.approx((once.low, once.high))

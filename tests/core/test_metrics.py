@@ -7,7 +7,9 @@ from tunesemble.core.metrics import METRICS, class_report
 
 ORACLES = {
     "accuracy": lambda p, y: reference.accuracy_score(y, p.argmax(1)),
-    "macro_f1": lambda p, y: reference.f1_score(y, p.argmax(1), average="macro"),
+    "macro_f1": lambda p, y: reference.f1_score(y, p.argmax(1) if y.ndim == 1 else p > 0.5, average="macro"),
+    "micro_f1": lambda p, y: reference.f1_score(y, p > 0.5, average="micro"),
+    "mean_average_precision": lambda p, y: reference.average_precision_score(y, p),
     "matthews": lambda p, y: reference.matthews_corrcoef(y, p.argmax(1)),
     "average_precision": lambda p, y: reference.average_precision_score(y, p[:, 1]),
     "quadratic_kappa": lambda p, y: reference.cohen_kappa_score(
@@ -22,36 +24,44 @@ ORACLES = {
 }
 
 
+EVERY_METRIC = pytest.mark.parametrize(
+    "metric", [*METRICS.values(), METRICS["macro_f1"].for_label_sets], ids=lambda m: f"{m.name}-{m.kind}"
+)
+
+
 def with_ties(metric, seed, rows=60):
     random = np.random.default_rng(seed)
     if metric.kind == "regression":
         labels = random.integers(6, size=rows) * 1.0
         return (labels + random.normal(size=rows)).round(1), labels
     classes = 2 if metric.two_classes_only else 2 + seed % 4
+    if metric.kind == "multilabel":
+        return random.random((rows, classes)).round(1), random.random((rows, classes)) < 0.3
     counts = random.integers(1, 5, size=(rows, classes))
     return counts / counts.sum(1, keepdims=True), random.integers(classes, size=rows)
 
 
-@pytest.mark.parametrize("name", METRICS)
-def test_scores_match_scikit_learn_and_scipy(name):
+@EVERY_METRIC
+def test_scores_match_scikit_learn_and_scipy(metric):
     for seed in range(8):
-        predictions, labels = with_ties(METRICS[name], seed)
-        assert METRICS[name].score(predictions, labels) == pytest.approx(ORACLES[name](predictions, labels))
+        predictions, labels = with_ties(metric, seed)
+        expected = ORACLES[metric.name](predictions, labels)
+        assert METRICS[metric.name].score(predictions, labels) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", METRICS)
-def test_a_row_weight_is_a_number_of_copies(name):
+@EVERY_METRIC
+def test_a_row_weight_is_a_number_of_copies(metric):
     for seed in range(8):
-        predictions, labels = with_ties(METRICS[name], seed)
+        predictions, labels = with_ties(metric, seed)
         copies = np.random.default_rng(seed).integers(3, size=len(labels))
-        expected = ORACLES[name](predictions.repeat(copies, axis=0), labels.repeat(copies))
-        assert METRICS[name].scorer(predictions, labels)(copies * 1.0) == pytest.approx(expected)
+        expected = ORACLES[metric.name](predictions.repeat(copies, axis=0), labels.repeat(copies, axis=0))
+        assert metric.scorer(predictions, labels)(copies * 1.0) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("metric", METRICS.values(), ids=METRICS)
+@EVERY_METRIC
 def test_sign_prefers_perfect_predictions(metric):
     predictions, labels = with_ties(metric, 0)
-    perfect = labels if metric.kind == "regression" else np.eye(2)[labels]
+    perfect = np.eye(2)[labels] if metric.kind == "classification" else labels
     assert metric.sign * metric.score(perfect, labels) > metric.sign * metric.score(predictions, labels)
     assert metric.score(perfect, labels) == pytest.approx(metric.bounds[metric.sign > 0])
 

@@ -193,7 +193,7 @@ def test_options_change_the_result_and_nothing_else_does():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", [name for name, each in METRICS.items() if each.kind != "multilabel"])
 @pytest.mark.filterwarnings("error")
 def test_small_and_degenerate_dev_sets(metric):
     predictions, labels = simulate(metric, models=3, rows=30)

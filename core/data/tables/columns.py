@@ -1,9 +1,10 @@
 """The columns that a caller wants, and what every format's reader offers."""
 
+import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import pandas as pd
 
@@ -20,6 +21,7 @@ class Columns:
     required: Sequence[str]
     optional: Sequence[str] = ()
     numbered: bool = False  # whether to add the column ROW_NUMBER
+    lists: Collection[str] = ()  # those in which a cell may be a list, which is read as its JSON
 
     def find(self, header: Sequence[str], where: str, advice: str = "") -> dict[str, int]:
         """Each wanted column's position in `header`. An exact name beats one in another case."""
@@ -56,7 +58,7 @@ class Columns:
 
 class Table(Protocol):
     def names(self, familiar: Collection[str]) -> list[str]:
-        """The columns that hold single values."""
+        """The columns that hold single values, or short lists of them."""
 
     def chunks(self, columns: Columns, chunk_rows: int) -> Iterator[pd.DataFrame]:
         """The wanted columns that exist, and ROW_NUMBER. The index is each row's place, for messages."""
@@ -75,5 +77,16 @@ def locate(name: str, rows: pd.Series) -> str:
     return f"{name}, {rows.index.name} {rows.index[0]}"
 
 
-def not_one_value(where: str, column: str) -> InputError:
-    return InputError(f"{where}: {column!r} holds a list or an object, not one text or number")
+def is_flat_list(cell: Any) -> bool:
+    is_list = pd.api.types.is_list_like
+    return is_list(cell) and not isinstance(cell, Mapping) and not any(map(is_list, cell))
+
+
+def list_as_text(cell: Any, column: str, columns: Columns, where: str) -> str:
+    """For a cell that is a list or an object."""
+    if column not in columns.lists:
+        raise InputError(f"{where}: {column!r} holds a list or an object, not one text or number")
+    if not is_flat_list(cell):
+        raise InputError(f"{where}: {column!r} holds an object or nested lists, not a list of labels")
+    names = [str(item) for item in cell if not pd.isna(item)]
+    return json.dumps(sorted(names) if isinstance(cell, Set) else names, ensure_ascii=False)

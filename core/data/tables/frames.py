@@ -6,9 +6,10 @@ from typing import BinaryIO
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pandas.api.types import is_list_like
 
 from tunesemble.core.config.sources import ReadOptions
-from tunesemble.core.data.tables.columns import ROW_NUMBER, Columns, is_positional, locate, not_one_value
+from tunesemble.core.data.tables.columns import ROW_NUMBER, Columns, is_positional, list_as_text
 
 
 def frame_chunks(
@@ -18,7 +19,8 @@ def frame_chunks(
     positions = _positions([str(column) for column in frame.columns], name, columns, reading)
     for start in range(0, len(frame), chunk_rows):
         rows = frame.iloc[start : start + chunk_rows].reset_index(drop=True)
-        yield _as_strings({column: rows.iloc[:, i] for column, i in positions.items()}, name, start + 1)
+        cells = {column: rows.iloc[:, i] for column, i in positions.items()}
+        yield _as_strings(cells, columns, name, start + 1)
 
 
 class ParquetTable:
@@ -27,7 +29,7 @@ class ParquetTable:
         self.name, self.reading = name, reading
 
     def names(self, familiar: Collection[str]) -> list[str]:
-        return [field.name for field in self.file.schema_arrow if not pa.types.is_nested(field.type)]
+        return [field.name for field in self.file.schema_arrow if _is_plain(field.type)]
 
     def chunks(self, columns: Columns, chunk_rows: int) -> Iterator[pd.DataFrame]:
         header = self.file.schema_arrow.names
@@ -37,8 +39,16 @@ class ParquetTable:
             batch.validate(full=True)
             # As floats, whole numbers beside a null would turn the id 7 into 7.0.
             rows = batch.replace_schema_metadata().to_pandas(integer_object_nulls=True)
-            yield _as_strings({column: rows[key] for column, key in stored.items()}, self.name, first_row)
+            cells = {column: rows[key] for column, key in stored.items()}
+            yield _as_strings(cells, columns, self.name, first_row)
             first_row += len(rows)
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    """Lists of fractions, such as embeddings, name no labels."""
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return not (pa.types.is_nested(kind.value_type) or pa.types.is_floating(kind.value_type))
+    return not pa.types.is_nested(kind)
 
 
 def _positions(header: list[str], name: str, columns: Columns, reading: ReadOptions) -> dict[str, int]:
@@ -49,10 +59,14 @@ def _positions(header: list[str], name: str, columns: Columns, reading: ReadOpti
     return columns.find(header, name)
 
 
-def _as_strings(columns: dict[str, pd.Series], name: str, first_row: int) -> pd.DataFrame:
-    chunk = pd.DataFrame(columns)
+def _as_strings(wanted: dict[str, pd.Series], columns: Columns, name: str, first_row: int) -> pd.DataFrame:
+    chunk = pd.DataFrame(wanted)
     chunk.index = pd.RangeIndex(first_row, first_row + len(chunk), name="row")
     for column, cells in chunk.items():
-        if cells.dtype == object and len(nested := cells[cells.map(pd.api.types.is_list_like)]):
-            raise not_one_value(locate(name, nested), column)
+        if cells.dtype.kind == "O" and not isinstance(cells.dtype, pd.StringDtype):
+            values = [
+                list_as_text(cell, column, columns, f"{name}, row {row}") if is_list_like(cell) else cell
+                for row, cell in cells.items()
+            ]
+            chunk[column] = pd.Series(values, chunk.index, object)
     return chunk.astype("str").fillna("").assign(**{ROW_NUMBER: chunk.index})

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from tunesemble.core.config.sources import fold
-from tunesemble.core.data.tables.columns import Columns, not_one_value
+from tunesemble.core.data.tables.columns import Columns, is_flat_list, list_as_text
 from tunesemble.core.data.tables.rows import Row, TextFile, to_chunks
 from tunesemble.core.errors import InputError
 
@@ -17,6 +17,7 @@ from tunesemble.core.errors import InputError
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
 _START = re.compile(r"""\s*(\[\s*)?\{\s*["'}]|\s*\[\s*(\[\s*["0-9]|"|\]\s*$)""")
 _ROW_SHAPE = 'an object such as {"text": ..., "label": ...}'
+MOST_LISTED = 100  # a longer list is tokens or an embedding, not labels
 
 Objects = Iterable[tuple[int, dict[str, Any]]]  # each with its line, or its place in the array
 
@@ -24,6 +25,10 @@ Objects = Iterable[tuple[int, dict[str, Any]]]  # each with its line, or its pla
 def is_json(head: list[str]) -> bool:
     has_object = any(line.startswith('{"') and line.rstrip().endswith("}") for line in head[:2])
     return has_object or bool(_START.match("".join(head)))
+
+
+def _could_be_labels(value: Any) -> bool:
+    return len(value) <= MOST_LISTED and is_flat_list(value)
 
 
 class JsonTable:
@@ -38,7 +43,9 @@ class JsonTable:
 
     def names(self, familiar: Collection[str]) -> list[str]:
         cells = [cell for _, record in self.known for cell in record.items()]
-        nested = {key for key, value in cells if isinstance(value, list | dict)}
+        nested = {
+            key for key, value in cells if isinstance(value, list | dict) and not _could_be_labels(value)
+        }
         return list({fold(key): key for key, _ in cells if key not in nested}.values())
 
     def chunks(self, columns: Columns, chunk_rows: int) -> Iterator[pd.DataFrame]:
@@ -48,16 +55,16 @@ class JsonTable:
         present = list(columns.find(list(keys.values()), self.name))
         objects = self.known if self.is_array else self._lines(self.text.lines())
         positions = {column: i for i, column in enumerate(present)}
-        return to_chunks(self._rows(objects, present), positions, self.unit, chunk_rows)
+        return to_chunks(self._rows(objects, present, columns), positions, self.unit, chunk_rows)
 
-    def _rows(self, objects: Objects, present: list[str]) -> Iterator[Row]:
+    def _rows(self, objects: Objects, present: list[str], columns: Columns) -> Iterator[Row]:
         positions_in = cache(lambda keys: Columns((), present).find(keys, self.name))
         for place, record in objects:
             values = list(record.values())
             cells = dict.fromkeys(present, "")
             for column, i in positions_in(tuple(record)).items():
                 if isinstance(values[i], list | dict):
-                    raise not_one_value(f"{self.name}, {self.unit} {place}", column)
+                    values[i] = list_as_text(values[i], column, columns, f"{self.name}, {self.unit} {place}")
                 if values[i] is not None:
                     # JSON can spell half of an emoji, which no tokenizer accepts.
                     cells[column] = str(values[i]).encode(errors="replace").decode()

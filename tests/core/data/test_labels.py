@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from tunesemble.core.config.task import Task
-from tunesemble.core.data.labels import class_key, name_classes, parse_labels
+from tunesemble.core.data.kinds import READERS
+from tunesemble.core.data.labels import class_key, name_classes
 from tunesemble.core.errors import InputError
 
 
@@ -15,7 +16,8 @@ def column(cells):
 
 def parse(cells, kind):
     task = Task(name="t", kind=kind, metric="", text=("text",), label="label")
-    return [None if pd.isna(label) else label for label in parse_labels(column(cells), task, (), "data.csv")]
+    parsed = READERS[kind].parse(column(cells), task, (), "data.csv")
+    return [None if pd.isna(label) else label for label in parsed]
 
 
 @pytest.mark.parametrize(

@@ -201,10 +201,9 @@ def test_it_settles_a_mark_that_may_mean_no_label(data, labels, missing):
 
 
 @pytest.mark.parametrize("labels", [["1,2", "3,0"], ["a", "b", "a|b"]])
-def test_it_proposes_no_task_for_lists_of_classes(data, labels):
+def test_it_proposes_a_multilabel_task_for_joined_classes(data, labels):
     save(data / "a.csv", {"text": texts(), "label": cycle(*labels)})
-    with pytest.raises(InputError, match="multi-label"):
-        proposed(data)
+    assert only_task(data).kind == "multilabel"
 
 
 def twins(seed=0):
@@ -286,7 +285,7 @@ def test_files_as_people_save_them(data, form, header):
 
 
 def test_nested_and_repeated_columns_are_passed_over(data):
-    table = reviews().assign(tags=[["a"]] * ROWS)
+    table = reviews().assign(tags=[[{"a": 1}]] * ROWS, meta=[{"b": 2}] * ROWS)
     table.to_parquet(data / "a.parquet")
     table.to_json(data / "b.jsonl", orient="records", lines=True)
     (data / "c.csv").write_text("x,text,X,label,\n1,a,2,b,3\n")

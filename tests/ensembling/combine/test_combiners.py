@@ -27,7 +27,7 @@ def blend_of(name, predictions, labels, metric, limit=5):
     [
         (name, metric)
         for name, combiner in COMBINERS.items()
-        for metric in (["macro_f1"] if combiner.classes_only else ["macro_f1", "rmse"])
+        for metric in ["macro_f1", "micro_f1", *([] if combiner.classes_only else ["rmse"])]
     ],
 )
 @pytest.mark.slow
@@ -51,7 +51,8 @@ def test_every_combiner_keeps_the_contract(name, metric):
     np.testing.assert_array_equal(restored.combine(unseen[:, 7:8]), combined[7:8])
     assert len(restored.combine(unseen[:, :0])) == 0
     if combined.ndim == 2:
-        np.testing.assert_allclose(combined.sum(1), 1)
+        assert labels.ndim == 2 or combined.sum(1) == pytest.approx(1)
+        assert 0 <= combined.min() <= combined.max() <= 1
         np.testing.assert_array_equal(ensemble.predict_proba(predictions[:, 60:]), combined)
     signed_score = sample_of(predictions[:, 60:], labels[60:], metric).signed_score
     assert signed_score(restored.scorable(combined)) > signed_score(predictions[0, 60:]) + 0.05
