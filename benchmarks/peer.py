@@ -92,15 +92,15 @@ class PeerModel(nn.Module):
         cos = F.cosine_similarity(*((hidden.float() * mask).sum(1) / mask.sum(1)).chunk(2))
         if task.classes:
             return F.pad(10 * (cos - 0.5)[:, None], (1, 0))
-        return SCALINGS[self.spec.recipe.loss_scaling](cos, task.low, task.high)[0]
+        share, span = SCALINGS[self.spec.recipe.loss_scaling](cos, task.low, task.high)
+        return share * span
 
     def label_scale(self, task: Task) -> tuple[float, float]:
         """(offset, factor), such that a label is offset + factor * output."""
         if not self.uses_cosine(task):
             return task.mean, task.std
-        _, bottom, top = SCALINGS[self.spec.recipe.loss_scaling](torch.zeros(()), task.low, task.high)
-        factor = (task.high - task.low) / (top - bottom)
-        return task.low - bottom * factor, factor
+        span = SCALINGS[self.spec.recipe.loss_scaling](torch.zeros(()), task.low, task.high)[1]
+        return task.low, (task.high - task.low) / span
 
     def loss(self, place: int, output: Tensor, labels: Tensor) -> Tensor:
         if self.spec.tasks[place].classes:

@@ -8,7 +8,6 @@ raw text, on dev. With `--steps 0` every contender trains the whole recipe, and 
 
 import argparse
 import json
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -103,7 +102,6 @@ def stock(spec: ModelSpec, dataset: Dataset, name: str) -> Contender:
 
 class Runner:
     def __init__(self, name: str, work: Work) -> None:
-        started_at = time.perf_counter()
         study, _ = load_study(work.study, [*work.changes, f"recipe.encoder={work.encoder}"])
         dataset = prepare(study.tasks, study.split)
         self.spec = spec = ModelSpec.of(study.fixed, dataset.definitions)
@@ -112,12 +110,10 @@ class Runner:
         )
         self.devs, self.rows = [dataset.tasks[task.name].dev for task in spec.tasks], work.rows
         self.stretch = (work.steps or planned) // TURNS
-        for _ in range(max(2, self.stretch) if work.steps else planned % TURNS):
-            self.step()
-        self.seconds = time.perf_counter() - started_at
+        self.first_steps = max(2, self.stretch) if work.steps else planned % TURNS
 
-    def warm_up_seconds(self) -> float:
-        return self.seconds
+    def warm_up(self) -> int:
+        return sum(self.step() for _ in range(self.first_steps))
 
     def train(self) -> int:
         return sum(self.step() for _ in range(self.stretch))
@@ -143,28 +139,35 @@ def rate(turns: list[Timed]) -> dict[str, float]:
 
 
 def measure(work: Work, names: list[str]) -> dict[str, Any]:
-    with started({name: partial(Runner, name, work) for name in names}) as contenders:
+    with started({name: partial(Runner, name, work) for name in names}, together=True) as contenders:
+        warm_ups = contenders.in_turn("warm_up")
         train = [contenders.in_turn("train") for _ in range(TURNS)]
         contenders.in_turn("serve")
         predict = [contenders.in_turn("predict") for _ in range(TURNS // 2)]
-        peaks, warm_ups = contenders.peak_bytes(), contenders.in_turn("warm_up_seconds")
+        peaks = contenders.peak_bytes()
         dev = {} if work.steps else contenders.in_turn("dev_scores")
     return {
         name: {
             "train": rate([turn[name] for turn in train]),
             "predict": rate([turn[name] for turn in predict]),
             "peak_bytes": peaks[name],
-            "warm_up_seconds": warm_ups[name].result,
+            "warm_up_seconds": warm_ups[name].wall,
+            "train_with_warm_up": rate([turn[name] for turn in (warm_ups, *train)])["mean"],
             **({"dev": dev[name].result} if dev else {}),
         }
         for name in names
     }
 
 
-def measure_shared(work: Work, name: str, processes: int) -> dict[str, float]:
-    """The total training rate of several processes on one device."""
-    with started({str(n): partial(Runner, name, work) for n in range(processes)}, together=True) as sharers:
-        return rate([sharers.at_once("train") for _ in range(TURNS)])
+def measure_shared(work: Work, name: str, counts: list[int]) -> dict[int, float]:
+    """The total training rate of each number of processes on one device, after their warm-up."""
+    builders = {str(number): partial(Runner, name, work) for number in range(max(counts))}
+    with started(builders, together=True) as sharers:
+        sharers.at_once("warm_up")
+        return {
+            count: rate([sharers.at_once("train", count) for _ in range(TURNS // 2)])["mean"]
+            for count in counts
+        }
 
 
 def as_json(results: dict[str, Any]) -> str:

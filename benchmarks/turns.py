@@ -50,7 +50,7 @@ def _call(method: str, *arguments: Any) -> Timed:
 
 def _peak_bytes() -> int:
     if best_device().type == "cuda":
-        return torch.cuda.max_memory_allocated()
+        return torch.cuda.max_memory_reserved()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -63,10 +63,10 @@ class Contenders:
             name: each.submit(_call, method, *arguments).result() for name, each in self.processes.items()
         }
 
-    def at_once(self, method: str) -> Timed:
-        """The sum of the results, and the time until the last has ended."""
+    def at_once(self, method: str, count: int | None = None) -> Timed:
+        """Of the first `count`: the sum of the results, and the time until the last has ended."""
         started = time.perf_counter()
-        calls = [each.submit(_call, method) for each in self.processes.values()]
+        calls = [each.submit(_call, method) for each in [*self.processes.values()][:count]]
         results, _, cpu = zip(*(call.result() for call in calls), strict=True)
         return Timed(sum(results), time.perf_counter() - started, sum(cpu))
 
