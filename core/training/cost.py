@@ -1,15 +1,24 @@
 """Forecasts of what a trial costs in time, memory and disk, from its recipe and its encoder's shape."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
+
+from tunesemble.core.config.recipe_rules import PAL_HEADS
 from tunesemble.core.config.step_cost import StepCost
+from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.models.spec import ModelSpec
 
 # Saved: the weights and AdamW's two moments. Scratch: the gradient, the half-precision copy and its
 # gradient, and a checkpoint being made.
 PLAIN_STEP = StepCost(passes=3, graphs=1, saved_vectors=3, scratch_vectors=3.5)
 PROCESS_BYTES = 1 << 30
+# Batches of dev rows, on a GPU. They reuse what the eager passes took, but not what the graphs hold.
+PREDICTION_BYTES = 3 << 29
+# Gradients on their way down, the embeddings, and a grid's spare cells, in layers' worth of activations.
+SPARE_LAYERS = 2
 # At this width a step's other work equals its matrix products, which grow with the square of the width.
 BALANCED_WIDTH = 192
 # Python's time to launch one layer's kernels, forwards and back. No device can go faster.
@@ -39,14 +48,53 @@ def resume_bytes(spec: ModelSpec) -> int:
     return 4 * step_cost(spec).saved_vectors * spec.architecture.parameters
 
 
-def memory_need(spec: ModelSpec) -> float:
-    """An upper estimate in bytes, for a batch of sequences that all reach `max_length`."""
-    recipe, shape, cost = spec.recipe, spec.architecture, step_cost(spec)
-    sides = 1 if recipe.pairs == "cross" else max(len(task.text) for task in spec.tasks)
-    tokens = sides * recipe.batch_size * recipe.max_length
-    activations = cost.graphs * tokens * shape.activations_per_token(recipe.max_length)
-    weights = (cost.saved_vectors + cost.scratch_vectors) * shape.parameters
-    return PROCESS_BYTES + 4 * weights + activations * (4 if recipe.precision == "float32" else 2)
+class LargestBatch(NamedTuple):
+    tokens: int
+    # Of its longest sequence.
+    length: int
+
+
+def largest_batch(spec: ModelSpec, train: Sequence[Encoded] = ()) -> LargestBatch:
+    """A batch of a task's longest rows. Without the data, every sequence reaches `max_length`."""
+    recipe = spec.recipe
+    if not train:
+        sides = 1 if recipe.pairs == "cross" else max(len(task.text) for task in spec.tasks)
+        return LargestBatch(sides * recipe.batch_size * recipe.max_length, recipe.max_length)
+    tokens, length = 0, 0
+    for split in train:
+        lengths = np.stack([side.tokens.lengths for side in split.sides])
+        if spec.architecture.padding > 1:  # Every sequence is padded to the batch's longest.
+            lengths = np.full_like(lengths, lengths.max())
+        tokens = max(tokens, int(np.sort(lengths.sum(0))[-recipe.batch_size :].sum()))
+        length = max(length, int(lengths.max()))
+    return LargestBatch(tokens, length)
+
+
+def activation_bytes(spec: ModelSpec, batch: LargestBatch, half: bool) -> float:
+    recipe, shape = spec.recipe, spec.architecture
+    per_token = shape.activations_per_token(batch.length) * (1 + SPARE_LAYERS / shape.layers)
+    if recipe.adapter == "pal":
+        per_token += shape.layers * (PAL_HEADS * batch.length + 5 * (recipe.adapter_size or 0) + shape.width)
+    return step_cost(spec).graphs * batch.tokens * per_token * (2 if half else 4)
+
+
+def tensor_bytes(spec: ModelSpec, batch: LargestBatch, half: bool) -> float:
+    """The most that a step holds at once."""
+    cost = step_cost(spec)
+    vectors = cost.saved_vectors + cost.scratch_vectors
+    return 4 * vectors * spec.architecture.parameters + activation_bytes(spec, batch, half)
+
+
+def gpu_memory_need(spec: ModelSpec, batch: LargestBatch) -> float:
+    """An upper estimate in bytes. CUDA graphs keep their activations apart from those of other passes."""
+    half = spec.recipe.precision != "float32"
+    others = max(activation_bytes(spec, batch, half), PREDICTION_BYTES)
+    return PROCESS_BYTES + tensor_bytes(spec, batch, half) + others
+
+
+def cpu_memory_need(spec: ModelSpec, batch: LargestBatch) -> float:
+    """An upper estimate in bytes, with the copy of a resume state that is being written."""
+    return PROCESS_BYTES + tensor_bytes(spec, batch, half=False) + resume_bytes(spec)
 
 
 def product_speed(spec: ModelSpec) -> float:

@@ -20,7 +20,7 @@ from tunesemble.core.store.study_encoders import StudyEncoders
 from tunesemble.search.cluster.autoscaler import launchable_workers, wait_for_node
 from tunesemble.search.cluster.nodes import check_nodes, live_nodes
 from tunesemble.search.cluster.notes import JOB_CONFIG, Note, Tell
-from tunesemble.search.cluster.placement import Placement, describe, place
+from tunesemble.search.cluster.placement import Placement, describe, largest_batches, place
 from tunesemble.search.cluster.shared_encoders import share_encoders
 from tunesemble.search.space import Space
 
@@ -81,7 +81,8 @@ def place_on_cluster(folder: StudyFolder, space: Space, tell: Tell) -> Placement
     nodes = [node for node in live_nodes() if node.fits(cpus, gpus)]
     memories = check_nodes(folder, nodes)
     nodes = [replace(node, gpu_memory=memory) for node, memory in zip(nodes, memories, strict=True)]
-    placement = place(wanted, nodes, space.sample_specs, space.planned_trials())
+    batches = largest_batches(folder, space.sample_specs)
+    placement = place(wanted, nodes, space.sample_specs, space.planned_trials(), batches)
     share = describe(placement.cpus, placement.gpus)
     text = (
         f"The nodes see the study folder and the encoder. A trial takes {share}; {placement.slots} fit now."

@@ -4,9 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunesemble.core.config.study import Resources
+from tunesemble.core.config.task import Task
+from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.spec import ModelSpec
-from tunesemble.core.training.cost import PROCESS_BYTES, checkpoint_bytes, memory_need, resume_bytes
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.token_store import read_encoded
+from tunesemble.core.training.cost import (
+    PROCESS_BYTES,
+    LargestBatch,
+    checkpoint_bytes,
+    cpu_memory_need,
+    gpu_memory_need,
+    largest_batch,
+    resume_bytes,
+)
 
 # More at once would each be proposed knowing little about the others.
 MOST_AT_ONCE = 4
@@ -46,15 +58,38 @@ def shortfall(nodes: Sequence[Node], cpus: int, gpus: float) -> str | None:
     return f"resources: a trial needs {describe(cpus, gpus)}, but the nodes have {have}."
 
 
+def largest_batches(folder: StudyFolder, specs: Sequence[ModelSpec]) -> list[LargestBatch]:
+    """Of each spec, on the study's own rows. Specs that read a task alike share one reading."""
+    readings: dict[object, Encoded] = {}
+
+    def read(spec: ModelSpec, task: Task) -> Encoded:
+        key = (
+            task.name,
+            spec.tokenizer,
+            task.is_pair and spec.recipe.pairs == "cross",
+            spec.recipe.max_length,
+        )
+        if key not in readings:
+            [readings[key]] = read_encoded(folder, spec.model_copy(update={"tasks": (task,)}), "train")
+        return readings[key]
+
+    return [largest_batch(spec, [read(spec, task) for task in spec.tasks]) for spec in specs]
+
+
 def place(
-    wanted: Resources, nodes: Sequence[Node], specs: Sequence[ModelSpec], trials: int | None
+    wanted: Resources,
+    nodes: Sequence[Node],
+    specs: Sequence[ModelSpec],
+    trials: int | None,
+    batches: Sequence[LargestBatch] = (),
 ) -> Placement:
     """Raises InputError if no node could ever run a trial, since Ray would wait for ever."""
-    need = max(map(memory_need, specs))
+    batches = batches or [largest_batch(spec) for spec in specs]
     gpus = wanted.gpus_per_trial
     if gpus is None:
         gpus = 0.0
         if any(node.gpus for node in nodes):
+            need = max(map(gpu_memory_need, specs, batches))
             gpus = max(_gpu_share(nodes, need, trials), _host_share(nodes, max(map(host_need, specs))))
     if lack := shortfall(nodes, wanted.cpus_per_trial or 1, gpus):
         raise InputError(lack)
@@ -62,6 +97,7 @@ def place(
     if gpus:
         cpus = wanted.cpus_per_trial or 1
         return Placement(cpus, gpus, sum(int(min(n.cpus // cpus, n.gpus * int(1 / gpus))) for n in usable))
+    need = max(map(cpu_memory_need, specs, batches))
     smallest = min(usable, key=lambda node: node.cpus)
     at_once = max(
         1, min(MOST_AT_ONCE, -(-(trials or MOST_AT_ONCE) // len(usable)), int(smallest.memory // need))

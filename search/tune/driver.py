@@ -21,7 +21,7 @@ from tunesemble.search.cluster.gpu_stage import run_stage
 from tunesemble.search.cluster.joining import encoder_sources, join_cluster, place_on_cluster
 from tunesemble.search.cluster.nodes import UNUSABLE_GPUS, gpu_memories, live_nodes
 from tunesemble.search.cluster.notes import Note, Stage, Verdict
-from tunesemble.search.cluster.placement import Node, place
+from tunesemble.search.cluster.placement import Node, largest_batches, place
 from tunesemble.search.cluster_use import cluster_address
 from tunesemble.search.space import Space
 from tunesemble.search.tune.launch import NOTES, RAY_STARTING, VERDICT, end_session
@@ -96,7 +96,8 @@ def drive(location: str, budget_end: float, scratch: Path) -> None:
         ).start()
     else:
         nodes = [_start_local_ray(scratch)]
-        placement = place(folder.study.resources, nodes, space.sample_specs, space.planned_trials())
+        batches = largest_batches(folder, space.sample_specs)
+        placement = place(folder.study.resources, nodes, space.sample_specs, space.planned_trials(), batches)
         # Tune would otherwise start one worker after another, at some seconds each.
         os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(placement.slots)
     run_tune(folder, space, placement, bool(address), budget_end, str(scratch))

@@ -89,18 +89,18 @@ def fixed_shape_trainer(spec, initial, data, device):
     return trainer
 
 
-def large_spec(encoder, values, shape=BERT_BASE):
+def large_spec(encoder, values, shape=BERT_BASE, max_length=64):
     spec = make_spec(encoder, {"precision": "bfloat16", "batch_size": 32} | values)
-    return spec.model_copy(
-        update={"architecture": spec.architecture.model_copy(update=shape | {"max_length": 512})}
-    )
+    architecture = spec.architecture.model_copy(update=shape | {"max_length": 512})
+    recipe = spec.recipe.with_values({"max_length": max_length})
+    return spec.model_copy(update={"architecture": architecture, "recipe": recipe})
 
 
 def longest_data(spec):
     """Every sequence reaches `max_length`, and every word is used."""
     data = []
     for split in train_data(spec):
-        labels = np.resize(split.labels, 512)
+        labels = np.resize(split.labels, 1024)
         lengths = np.full(len(labels), spec.recipe.max_length)
         ids = np.arange(lengths.sum()) % spec.architecture.vocabulary
         side = Sequences(Ragged(ids, lengths), lengths, np.zeros(len(labels), bool))

@@ -7,6 +7,7 @@ from support.training import assert_close, first_batch, make_trainer, named_valu
 from torch.func import functional_call
 
 from tunesemble.core.models.minbert.encoder import Encoder
+from tunesemble.core.training.graphs import SWITCH
 
 # Without clipping, the gradient that a step used is still there after it.
 PLAIN = {"tasks": ["topic"], "clip": None, "schedule": "constant"}
@@ -175,6 +176,7 @@ def test_bregman_adds_nothing_while_the_teacher_equals_the_weights(encoder, form
     ],
 )
 def test_passes_through_the_encoder(encoder, monkeypatch, values, per_step):
+    monkeypatch.setenv(SWITCH, "0")
     trainer, passes, forward = make_trainer(encoder, values), [], Encoder.forward
     monkeypatch.setattr(Encoder, "forward", lambda *a, **k: passes.append(1) or forward(*a, **k))
     run(trainer, 2)

@@ -26,6 +26,7 @@ from tunesemble.core.models.inference import load_model, pool_all, predict_poole
 from tunesemble.core.models.model import initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.training.graphs import SWITCH
 from tunesemble.core.training.optimiser import LARGEST_LOSS_SCALE
 from tunesemble.core.training.resume import copy_state, load_state, save_state
 from tunesemble.core.training.trainer import MOST_SKIPPED_STEPS, Trainer
@@ -320,7 +321,8 @@ class HostTraffic(TorchFunctionMode):
 
 @pytest.mark.skipif(DEVICE.type == "mps", reason="MPS reads float16's overflow flag")
 @pytest.mark.parametrize("values", COMPOSED)
-def test_learning_reads_nothing_back_but_gems_inner_products(bert, values):
+def test_learning_reads_nothing_back_but_gems_inner_products(bert, values, monkeypatch):
+    monkeypatch.setenv(SWITCH, "0")  # A new graph is checked, which does read back.
     trainer = make_trainer(bert, values)
     batches = [trainer.batcher.batch(task, rows) for task, rows in trainer.plan[0]]
     with HostTraffic() as traffic:

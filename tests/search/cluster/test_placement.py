@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import requests
+from support.faults import open_folder
 from support.real_servers import free_ports
 from support.studies import make_tables, snapshot
 
@@ -16,11 +17,12 @@ import tunesemble
 from tunesemble import InputError, RunError, jobs
 from tunesemble.core.config.study import Resources
 from tunesemble.core.config.study_file import load_study
+from tunesemble.core.training.cost import cpu_memory_need, gpu_memory_need, largest_batch
 from tunesemble.pipeline import Plan
 from tunesemble.search.cluster import autoscaler, watchdog
 from tunesemble.search.cluster.joining import join_cluster
 from tunesemble.search.cluster.notes import NODE_STARTING
-from tunesemble.search.cluster.placement import Node, Placement, host_need, memory_need, place
+from tunesemble.search.cluster.placement import Node, Placement, host_need, largest_batches, place
 from tunesemble.search.cluster_use import trains_on_cluster_gpus
 from tunesemble.search.jobs import bundle as bundle
 from tunesemble.search.jobs import client as job_client
@@ -28,6 +30,7 @@ from tunesemble.search.jobs import entry as job_entry
 from tunesemble.search.jobs.client import JobClient, dashboard_address
 from tunesemble.search.jobs.lifecycle import folder_on_cluster, refuse_unwise
 from tunesemble.search.jobs.results import copy_results, receiving
+from tunesemble.search.space import Space
 
 GIB = 2**30
 HEAD = Node(cpus=0, gpus=0, memory=8 * GIB)
@@ -44,10 +47,22 @@ def spec(plan):
     return plan.space.sample_specs[0]
 
 
+def memory_on_a_cpu(spec):
+    return cpu_memory_need(spec, largest_batch(spec))
+
+
+def test_short_texts_let_more_trials_share_a_card(study, tmp_path):
+    folder = open_folder(study, tmp_path / "out")
+    specs = Space.of_folder(folder).sample_specs
+    card = replace(CARD, gpu_memory=3.999 * max(gpu_memory_need(s, largest_batch(s)) for s in specs))
+    assert place(Resources(), [card], specs, 100).gpus == 0.5
+    assert place(Resources(), [card], specs, 100, largest_batches(folder, specs)).gpus == 0.25
+
+
 @pytest.mark.parametrize(("fitting", "share"), [(0.5, 1), (1.5, 1), (2.5, 0.5), (3.5, 0.5), (9, 0.25)])
 @pytest.mark.slow
 def test_the_default_share_of_a_gpu_follows_the_memory_need(spec, fitting, share):
-    node = replace(CARD, gpu_memory=fitting * memory_need(spec))
+    node = replace(CARD, gpu_memory=fitting * gpu_memory_need(spec, largest_batch(spec)))
     assert place(Resources(), [HEAD, node], [spec], 100) == Placement(1, share, int(1 / share))
 
 
@@ -63,7 +78,7 @@ def test_cards_are_shared_only_as_far_as_the_hosts_memory_allows(spec, fitting, 
 
 
 def test_no_node_has_cores_for_more_trials_than_its_memory_holds(spec):
-    nodes = [Node(8, 0, 9 * memory_need(spec)), Node(16, 0, 3.5 * memory_need(spec))]
+    nodes = [Node(8, 0, 9 * memory_on_a_cpu(spec)), Node(16, 0, 3.5 * memory_on_a_cpu(spec))]
     assert 16 // place(Resources(), nodes, [spec], 100).cpus == 3
 
 
@@ -73,7 +88,7 @@ def test_a_given_request_is_kept(spec):
 
 
 def test_cores_are_shared_only_as_far_as_memory_allows(spec):
-    assert place(Resources(), [Node(8, 0, 2.5 * memory_need(spec))], [spec], 100) == Placement(4, 0, 2)
+    assert place(Resources(), [Node(8, 0, 2.5 * memory_on_a_cpu(spec))], [spec], 100) == Placement(4, 0, 2)
 
 
 def test_a_trial_must_fit_on_one_node(spec):
