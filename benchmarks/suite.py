@@ -2,8 +2,9 @@
 
     python benchmarks/suite.py examples/data/suite --sets banking emotion:macro_f1 --stages product table
 
-Each set is a folder with train.csv and test.csv, whose columns are `text` and `label`. The test file is read
-only once a model is finished. Each result is merged into the results file as soon as it is measured.
+Each set is a folder with train.csv and test.csv, whose columns are `text` and `label`, or for a multi-label
+set `labels`, joined by |. The test file is read only once a model is finished. Each result is merged into the
+results file as soon as it is measured. The peers are not run on multi-label sets.
 
     baselines   logistic regression on TF-IDF, and on frozen embeddings
     product     `init`, then `run` for --seconds, then `evaluate` and `predict`, each in its own process
@@ -34,8 +35,11 @@ from suite_baselines import predict_baselines
 from suite_tables import PEER_NAMES, tables
 
 from tunesemble.core.data.examples import read_labelled
+from tunesemble.core.data.kinds.label_sets import joined_labels
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.ensembling.scores import own_thresholds
 
 HERE = Path(__file__).absolute().parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -60,8 +64,16 @@ class DataSet:
     def test(self) -> Path:
         return self.folder / "test.csv"
 
+    @property
+    def is_multilabel(self) -> bool:
+        return "labels" in pd.read_csv(self.train, nrows=0)
+
     def score(self, predictions: object) -> float:
-        return round(METRICS[self.metric](read_table(self.test)["label"], predictions), 4)
+        test = read_table(self.test)
+        if not self.is_multilabel:
+            return round(METRICS[self.metric](test["label"], predictions), 4)
+        flags = pd.concat([test["labels"], pd.Series(predictions, dtype=str)]).str.get_dummies("|").to_numpy()
+        return round(METRICS[self.metric](*np.split(flags, 2)), 4)
 
 
 def read_table(file: Path) -> pd.DataFrame:
@@ -105,12 +117,17 @@ def score_export(export: Path, data: DataSet) -> dict:
     evaluation = json.loads(tunesemble(work, "evaluate", export, data.test, "--json"))
     predictions = work / f"{export.name}-test.parquet"
     tunesemble(work, "predict", export, data.test, "--out", predictions)
-    probabilities = pd.read_parquet(predictions).filter(regex="^probability_")
+    table = pd.read_parquet(predictions)
+    probabilities = table.filter(regex="^probability_")
     probabilities.columns = probabilities.columns.str.removeprefix("probability_")
+    if data.is_multilabel:
+        error = evaluation["reliability"]["error"]
+    else:
+        error = calibration_error(probabilities, read_table(data.test)["label"])
     return {
-        "test": round(evaluation["score"], 4),
+        "test": data.score(table["prediction"].astype(str)),
         "test_interval": [round(evaluation[end], 4) for end in ("low", "high")],
-        "calibration_error": round(calibration_error(probabilities, read_table(data.test)["label"]), 4),
+        "calibration_error": round(error, 4),
     }
 
 
@@ -122,7 +139,11 @@ def first_model(folder: StudyFolder, data: DataSet, started: float) -> dict:
     if first.step in folder.trial(first.trial).kept:
         examples, _, _ = read_labelled(data.test, task)
         probabilities = StoredModel.of_checkpoint(folder, first).predict(task.name, examples)
-        score = data.score(np.array(task.classes)[probabilities.argmax(1)])
+        dev = folder.examples(task.name, "dev")
+        if thresholds := own_thresholds(task, read_predictions(folder, first, task.name, dev["key"]), dev):
+            score = data.score(joined_labels(task, probabilities > thresholds))
+        else:
+            score = data.score(np.array(task.classes)[probabilities.argmax(1)])
     return {"checkpoint": first.name, "seconds": round(first.created - started, 1), "test": score}
 
 
@@ -131,9 +152,10 @@ def run_product(data: DataSet, encoder: str, seconds: int, options: argparse.Nam
     (work / "data").mkdir()
     shutil.copy(data.train, work / "data")
     tunesemble(work, "init", "data")
+    task = "labels" if data.is_multilabel else "label"  # `init` names it after the column.
     changes = [
         f"recipe.encoder={encoder}",
-        f"tasks.label.metric={data.metric}",
+        f"tasks.{task}.metric={data.metric}",
         f"search.time={seconds}s",
         "search.trials=null",
         *options.set,
@@ -143,7 +165,7 @@ def run_product(data: DataSet, encoder: str, seconds: int, options: argparse.Nam
     elapsed = time.time() - started
 
     study = work / "study"
-    folder, holdout = StudyFolder(study), json.loads(printed)["tasks"]["label"]["holdout"]
+    folder, holdout = StudyFolder(study), json.loads(printed)["tasks"][task]["holdout"]
     members = json.loads((study / "export" / "export.json").read_text())["members"].values()
     result = {
         "encoder": encoder,
@@ -179,6 +201,8 @@ def baselines(data: DataSet, options: argparse.Namespace) -> Results:
 
 
 def run_peer(peer: str, data: DataSet, options: argparse.Namespace) -> Results:
+    if data.is_multilabel:
+        return
     work = new_folder(options.out, data, peer)
     python = options.environments.absolute() / peer / "bin" / "python"
     # The download is not timed, and after it a peer has no need of a network.
@@ -232,6 +256,8 @@ def choose_sets(options: argparse.Namespace) -> list[DataSet]:
         data = DataSet(options.suite.absolute() / name, metric or known or "accuracy")
         if not (data.train.is_file() and data.test.is_file()):
             sys.exit(f"{data.folder} should hold train.csv and test.csv.")
+        if data.is_multilabel and not (metric or known):
+            data = DataSet(data.folder, "macro_f1")
         if data.metric not in METRICS:
             sys.exit(f"The metric of {name} should be one of {', '.join(METRICS)}, not {data.metric!r}.")
         if known not in (None, data.metric):

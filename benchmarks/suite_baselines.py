@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer
 from transformers import AutoModel, AutoTokenizer
@@ -52,7 +53,10 @@ def predict_baselines(
     class_weight = "balanced" if metric == "macro_f1" else None
     for name, transformer in features.items():
         # alpha is 1 / C.
-        model = make_pipeline(
-            transformer, LogisticRegression(alpha=0.1, class_weight=class_weight, max_iter=1000)
-        )
-        yield name, model.fit(train["text"], train["label"]).predict(texts)
+        logistic = LogisticRegression(alpha=0.1, class_weight=class_weight, max_iter=1000)
+        if "labels" in train:
+            flags = train["labels"].str.get_dummies("|")
+            model = make_pipeline(transformer, OneVsRestClassifier(logistic)).fit(train["text"], flags)
+            yield name, np.array(["|".join(flags.columns[row > 0]) for row in model.predict(texts)])
+        else:
+            yield name, make_pipeline(transformer, logistic).fit(train["text"], train["label"]).predict(texts)

@@ -53,6 +53,13 @@ class Ensemble:
         return "classification" if self.classes else "regression"
 
     @property
+    def final_threshold(self) -> Threshold:
+        """`threshold` on the scale of the probabilities that `combine` gives."""
+        if self.calibration and self.threshold is not None:
+            return self.calibration.move(self.threshold)
+        return self.threshold
+
+    @property
     def members(self) -> list[int]:
         return list(self.blend.members)
 
@@ -87,9 +94,7 @@ class Ensemble:
 
     def scorable(self, combined: np.ndarray) -> np.ndarray:
         """What to hand to a metric, so that it sees the same classes as `decide` gives."""
-        if self.calibration and self.threshold is not None:
-            return recentre(combined, self.calibration.move(self.threshold))
-        return recentre(combined, self.threshold)
+        return recentre(combined, self.final_threshold)
 
     def decide(self, combined: np.ndarray) -> np.ndarray:
         """Class indices, scores, or True and False [rows, labels], from the output of `combine`."""

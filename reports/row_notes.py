@@ -20,6 +20,11 @@ def row_notes(facts: dict[str, Any]) -> Iterator[str]:
             + (f" ({marks}; see the task's `missing`)" if marks else "")
             + f", {places}{', ...' if shown < facts['skipped'] else ''}"
         )
+    if empty := sum(facts.get("empty_sets", {}).values()):
+        yield (
+            f"{empty} rows of train and dev are taken to have none of the labels. If blank cells were never "
+            'labelled, set `missing: [""]`'
+        )
     yield from time_notes(facts)
     yield from map(dropped_rows, facts["dropped"])
     if facts["unknown_classes"]:

@@ -75,6 +75,10 @@ def ranged(scores: Estimate | None, sign: str = "") -> str:
     return f"{number(scores.score, sign)} ({number(scores.low, sign)} to {number(scores.high, sign)})"
 
 
+def other_metrics(score: Score) -> str:
+    return "; ".join(f"{name} {ranged(each)}" for name, each in (score.others or {}).items())
+
+
 def score_notes(dev_not_measured: str | None, holdout: Score | None) -> list[str]:
     """What must be said beside a task's scores."""
     notes = [f"the dev score is not measured: {dev_not_measured}."] if dev_not_measured else []

@@ -111,7 +111,8 @@ class Batcher:
             targets = head.targets(split.labels if split.targets is None else split.targets)
             self.labels.append(targets.astype(np.float32) if targets.dtype.kind == "f" else targets)
             weights = np.ones(len(split.labels), np.float32)
-            if task.classes and spec.recipe.class_weights == "balanced":
+            # A row with several labels has no one class, so there the head weighs each label.
+            if task.kind == "classification" and spec.recipe.class_weights == "balanced":
                 weights *= len(weights) / (len(task.classes) * np.bincount(split.labels)[split.labels])
             self.row_weights.append(weights)
         self.pooled = []

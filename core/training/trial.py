@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save
 
 from tunesemble.core.errors import Diverged, InputError, RunError
+from tunesemble.core.label_thresholds import checkpoint_score
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.models.spec import ModelSpec, TfidfSpec
@@ -190,7 +191,7 @@ class _Run:
             rung=self.rungs.get(step),
             progress=step / self.steps,
             scores={
-                task.name: METRICS[task.metric].score(predictions[task.name], split.labels)
+                task.name: checkpoint_score(METRICS[task.metric], predictions[task.name], split.labels)
                 for task, split in zip(self.spec.tasks, self.dev_encoded, strict=True)
             },
             train_losses=losses,

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from tunesemble.core.models.spec import ModelSpec, Spec, TfidfSpec
 from tunesemble.core.scores import Estimate
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint, first_baseline, kept_checkpoints, leader
-from tunesemble.ensembling.combine.thresholds import recentre
+from tunesemble.ensembling.combine.thresholds import Threshold, recentre
 from tunesemble.ensembling.records import Selection, digest_of
+from tunesemble.ensembling.scores import own_thresholds
 
 if TYPE_CHECKING:
     from tunesemble.ensembling.export.committee import Committee
@@ -70,7 +72,7 @@ def _loader(
     folder: StudyFolder,
     checkpoint: Checkpoint | None,
     task: str,
-    threshold: float | None,
+    threshold: Threshold,
     learns_dev: bool = False,
 ) -> "Callable[[], Committee] | None":
     if checkpoint is None or checkpoint not in kept_checkpoints(folder.trials()):
@@ -79,13 +81,18 @@ def _loader(
 
 
 def _alone(
-    folder: StudyFolder, checkpoint: Checkpoint, task: str, threshold: float | None, learns_dev: bool
+    folder: StudyFolder, checkpoint: Checkpoint, task: str, threshold: Threshold, learns_dev: bool
 ) -> "Committee":
     # These import torch.
     from tunesemble.core.store.stored_model import StoredModel
     from tunesemble.core.training.retraining import with_dev
     from tunesemble.ensembling.export.committee import Committee
 
+    if threshold is None:
+        dev = folder.examples(task, "dev")
+        threshold = own_thresholds(
+            folder.tasks[task], read_predictions(folder, checkpoint, task, dev["key"]), dev
+        )
     if learns_dev:
         checkpoint = with_dev(folder, [checkpoint]).get(checkpoint.name, checkpoint)
     model = StoredModel.of_checkpoint(folder, checkpoint)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tunesemble.core.data.kinds import label_array
 from tunesemble.core.errors import RunError
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.store.folder import StudyFolder
@@ -39,7 +40,7 @@ def refit(
             dev = folder.examples(name, "dev")
             made = member_predictions(name, [members[member] for member in task.members], dev)
             predictions[name] = dict(zip(task.members, made, strict=True))
-            _refuse_collapsed(name, task, np.stack(made), dev["label"].to_numpy())
+            _refuse_collapsed(name, task, np.stack(made), label_array(dev, folder.tasks[name]))
         digest = choice_digest(tasks, {name: member.sha256 for name, member in members.items()})
         choice = Choice[TaskChoice](digest=digest, tasks=tasks)
         return write_export(

@@ -4,6 +4,7 @@ import time
 
 import pandas as pd
 
+from tunesemble.core.data.kinds import READERS
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.openings import Opening, TaskScores, read_openings, record_opening
 from tunesemble.core.store.ownership import rewriting
@@ -24,8 +25,9 @@ def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
 def labelled_besides_train(folder: StudyFolder, task: str) -> pd.DataFrame:
     """Dev and the holdout, for a refit to learn from. A class that train lacks has no output to learn."""
     rows = pd.concat([folder.examples(task, "dev"), _sealed(folder, task, "holdout")], ignore_index=True)
-    classes = folder.tasks[task].classes
-    return rows[rows["label"] < len(classes)] if classes else rows
+    known = folder.tasks[task]
+    rows["label"] = READERS[known.kind].without_unknown(rows["label"], known)
+    return rows[~READERS[known.kind].has_unknown(rows["label"], known)]
 
 
 def predictor_digest(export: Export, task: str) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
@@ -17,6 +17,7 @@ from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.examples import read_labelled, stream_unlabelled
+from tunesemble.core.data.kinds.label_sets import joined_labels
 from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.models.spec import AnySpec
@@ -114,7 +115,7 @@ class Export:
             task: The task's name. It may be left out if there is only one.
             encoding: The encoding of a text file.
             abstain_below: For classes: `prediction` is missing where the predicted class's probability is
-                lower. The row and its probabilities stay.
+                lower. The row and its probabilities stay. With several labels, those below it are left out.
             header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so
                 on. By default the reader decides.
             quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default
@@ -123,7 +124,8 @@ class Export:
 
         Returns:
             One row for each input row, in order: `id`, `prediction` and a `probability_CLASS` for each
-            class. It has the index of a DataFrame or Series that was given.
+            class. For a multi-label task `prediction` joins the labels with |. It has the index
+            of a DataFrame or Series that was given.
 
         Example:
             >>> model.predict(["A fine film.", "Dull."], task="topic")
@@ -154,7 +156,7 @@ class Export:
             task: The task's name. It may be left out if there is only one.
             encoding: The encoding of a text file.
             abstain_below: For classes: `prediction` is missing where the predicted class's probability is
-                lower. The row and its probabilities stay.
+                lower. The row and its probabilities stay. With several labels, those below it are left out.
             header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so
                 on. By default the reader decides.
             quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default
@@ -190,13 +192,11 @@ class Export:
     def predict_examples(self, task: str, examples: pd.DataFrame, abstain_below: float = 0.0) -> pd.DataFrame:
         known, ensemble = self.tasks[task], self.ensembles[task]
         combined = self.committee(task).predict(examples)
-        table = pd.DataFrame({"id": examples["id"].to_numpy(), "prediction": ensemble.decide(combined)})
-        if not known.classes:
-            return table
-        decisions = table["prediction"].to_numpy()
-        names = _class_column(known, abstain_below).take(decisions).reset_index(drop=True)
-        table["prediction"] = names.mask(confidences(combined, decisions) < abstain_below)
-        return table.join(pd.DataFrame(combined, columns=probability_columns(known)))
+        decided = PREDICTION_COLUMNS[known.kind](known, ensemble.decide(combined), combined, abstain_below)
+        table = pd.DataFrame({"id": examples["id"].to_numpy(), "prediction": decided})
+        return (
+            table.join(pd.DataFrame(combined, columns=probability_columns(known))) if known.classes else table
+        )
 
     def committee(self, task: str) -> Committee:
         """Predicts probabilities or scores."""
@@ -270,8 +270,29 @@ def _class_column(task: Task, abstain_below: float) -> pd.Series:
     return names.astype("Int64") if abstain_below and names.dtype.kind == "i" else names
 
 
+def _named_classes(
+    task: Task, decisions: np.ndarray, combined: np.ndarray, abstain_below: float
+) -> pd.Series:
+    names = _class_column(task, abstain_below).take(decisions).reset_index(drop=True)
+    return names.mask(confidences(combined, decisions) < abstain_below)
+
+
+def _named_labels(task: Task, decisions: np.ndarray, combined: np.ndarray, abstain_below: float) -> pd.Series:
+    """Empty for a row with none of the labels, and missing for one that lost them all to the cutoff."""
+    kept = decisions & (combined >= abstain_below)
+    return joined_labels(task, kept).mask(decisions.any(1) & ~kept.any(1))
+
+
+# (task, decisions, probabilities, abstain_below) -> `prediction`
+PREDICTION_COLUMNS: dict[str, Callable[[Task, np.ndarray, np.ndarray, float], pd.Series]] = {
+    "regression": lambda task, scores, combined, abstain_below: pd.Series(scores),
+    "classification": _named_classes,
+    "multilabel": _named_labels,
+}
+
+
 def _shape(task: Task) -> tuple:
-    return task.classes, task.is_pair
+    return task.kind, task.classes, task.is_pair
 
 
 def probability_columns(task: Task) -> list[str]:
@@ -280,7 +301,9 @@ def probability_columns(task: Task) -> list[str]:
 
 def class_values(task: Task) -> np.ndarray:
     """Whole numbers where every class is one, so that predictions compare equal to the user's labels."""
-    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in task.classes)
+    whole = task.kind == "classification" and all(
+        re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in task.classes
+    )
     return np.array([int(name) for name in task.classes]) if whole else np.array(task.classes, dtype=object)
 
 

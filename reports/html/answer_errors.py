@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tunesemble.core.metrics import class_report
+from tunesemble.core.data.kinds.label_sets import joined_labels
 from tunesemble.core.reliability import confidences
+from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.reports.html.blocks import (
     Answer,
     Block,
@@ -29,6 +30,10 @@ GUIDE = (
     "These are the model's predictions for dev, the rows on which it was chosen, so new rows may do worse. "
     "The worst examples are worth reading: a confident mistake is often a wrong label."
 )
+CLASS_NOTE = (
+    "Precision: of the rows given this class, the share that have it. "
+    "Recall: of the rows that have it, the share found. F1 joins the two."
+)
 
 
 class Findings(NamedTuple):
@@ -38,7 +43,7 @@ class Findings(NamedTuple):
 
 
 def answer(evidence: Evidence) -> Answer:
-    findings = [_of_classes(task) if task.task.classes else _of_scores(task) for task in evidence.tasks]
+    findings = [FINDINGS[task.task.kind](task) for task in evidence.tasks]
     worst = max(findings, key=lambda each: each.relative_error).panel
     opening = f"It has most left to learn on {worst.task}. " if len(findings) > 1 else ""
     return Answer(Verdict(opening + worst.verdict), GUIDE, [each.panel for each in findings])
@@ -60,7 +65,8 @@ def decision_table(task: TaskEvidence) -> pd.DataFrame:
 
 def class_table(task: TaskEvidence) -> pd.DataFrame:
     """Weakest first. A class that dev lacks has no scores, and goes last."""
-    report = class_report(task.predictions, task.examples["label"].to_numpy())
+    report = KINDS[task.task.kind].report(task.predictions, task.labels)
+    assert report
     table = pd.DataFrame({"class": task.task.classes, "dev rows": report["support"]})
     for column, key in (("precision", "precision"), ("recall", "recall"), ("F1", "f1")):
         table[column] = pd.Series(report[key]).where(table["dev rows"] > 0)
@@ -76,12 +82,8 @@ def _of_classes(task: TaskEvidence) -> Findings:
     pairs = pairs.reset_index(name="rows")
     confused = pairs[pairs["true"] != pairs["predicted"]]
     mistakes = decisions[decisions["label"] != decisions["predicted"]]
-    note = (
-        "Precision: of the rows given this class, the share that have it. "
-        "Recall: of the rows that have it, the share found. F1 joins the two."
-    )
     blocks: list[Block] = [
-        Table("classes", "Classes, weakest first", classes, note, bar="F1", layout="shared"),
+        Table("classes", "Classes, weakest first", classes, CLASS_NOTE, bar="F1", layout="shared"),
         Confusion("confusion", "Confusions", pairs, task.task.classes)
         if len(task.task.classes) <= MOST_CLASSES_IN_A_GRID
         else Table("confusion", "The commonest confusions", confused, rows_shown=8),
@@ -101,6 +103,40 @@ def _of_classes(task: TaskEvidence) -> Findings:
         verdict += f". It never gets {missed:,} of the {classes['recall'].count():,} classes in dev right"
     guessing_mistakes = len(decisions) - classes["dev rows"].max()
     return Findings(Panel(task.name, f"{verdict}.", blocks), len(mistakes) / guessing_mistakes)
+
+
+def _of_label_sets(task: TaskEvidence) -> Findings:
+    truth, decisions = task.labels > 0, task.predictions > 0.5
+    missed, extra = truth & ~decisions, decisions & ~truth
+    labels = class_table(task).rename(columns={"class": "label"})
+    if task.selected:
+        labels["threshold"] = pd.Series(task.selected.combiner.final_threshold)
+    rows = _texts(task).assign(
+        labels=joined_labels(task.task, truth),
+        missed=joined_labels(task.task, missed),
+        extra=joined_labels(task.task, extra),
+        error=(abs(truth - task.combined) * (missed | extra)).sum(1),
+    )
+    mistakes = rows[(missed | extra).any(1)]
+    note = "The error sums, over the missed and extra labels, how far each probability is from the truth."
+    blocks: list[Block] = [
+        Table("classes", "Labels, weakest first", labels, CLASS_NOTE.replace("class", "label"), bar="F1"),
+        Table(
+            "worst",
+            "The worst mistakes",
+            mistakes.nlargest(WORST_SAVED, "error"),
+            note,
+            rows_shown=WORST_SHOWN,
+        ),
+    ]
+    verdict = (
+        f"Of the {truth.sum():,} labels on {len(rows):,} dev rows it misses {missed.sum():,}, and it adds "
+        f"{extra.sum():,} wrong ones. {percent(1 - len(mistakes) / len(rows))} of the rows are wholly right"
+    )
+    if never := int((labels["recall"] == 0).sum()):
+        verdict += f". It never finds {never:,} of the {labels['recall'].count():,} labels in dev"
+    guessing_mistakes = np.minimum(truth.sum(0), (~truth).sum(0)).sum()
+    return Findings(Panel(task.name, f"{verdict}.", blocks), (missed | extra).sum() / guessing_mistakes)
 
 
 def residual_table(errors: pd.Series) -> pd.DataFrame:
@@ -123,3 +159,6 @@ def _of_scores(task: TaskEvidence) -> Findings:
     )
     guessing_error = (labels - labels.median()).abs().mean()
     return Findings(Panel(task.name, verdict, blocks), errors.abs().mean() / guessing_error)
+
+
+FINDINGS = {"classification": _of_classes, "regression": _of_scores, "multilabel": _of_label_sets}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tunesemble.core.label_thresholds import checkpoint_score
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.scores import Estimate
 from tunesemble.core.store.records import first_baseline
@@ -14,7 +15,7 @@ from tunesemble.reports.html.blocks import Answer, Panel, Plot, Table, Verdict, 
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.html.plots import draw_intervals
 from tunesemble.reports.summary import against_baselines
-from tunesemble.reports.terminal import listed, number, score_notes
+from tunesemble.reports.terminal import listed, number, other_metrics, score_notes
 
 GUIDE = (
     "The holdout is rows that no training and no choice has seen; dev is the rows used to compare trials. "
@@ -63,11 +64,13 @@ def score_table(task: TaskEvidence) -> pd.DataFrame:
 def guessing_score(task: TaskEvidence) -> float:
     """On dev, of one answer for every text: the training classes' shares, or the mean label."""
     guess = np.array(task.task.mean)
-    if task.task.classes:
+    if task.task.kind == "multilabel":
+        guess = np.array(task.task.shares)
+    elif task.task.classes:
         counts = np.array(list(task.folder.manifest["data"][task.name]["balance"]["train"].values()))
         guess = counts / counts.sum()
-    labels = task.examples["label"].to_numpy()
-    return METRICS[task.task.metric].score(np.broadcast_to(guess, (len(labels), *guess.shape)), labels)
+    guesses = np.broadcast_to(guess, (len(task.labels), *guess.shape))
+    return checkpoint_score(METRICS[task.task.metric], guesses, task.labels)
 
 
 def _panel(task: TaskEvidence) -> Panel:
@@ -79,6 +82,8 @@ def _panel(task: TaskEvidence) -> Panel:
     sentences = [(METRICS[task.task.metric].meaning or f"The metric is {task.task.metric}") + "."]
     if task.dev.score is not None:
         sentences.append(f"Guessing without reading would score {number(guessing_score(task))} on dev.")
+    if holdout and holdout.others:
+        sentences.append(f"Also on the holdout: {other_metrics(holdout)}.")
     sentences += [note[0].upper() + note[1:] for note in score_notes(task.dev_not_measured, task.holdout)]
     return Panel(task.name, " ".join(sentences), [plot])
 

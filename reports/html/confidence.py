@@ -45,11 +45,10 @@ def confidence_panel(task: TaskEvidence) -> Panel | None:
         f"{number(found.error)} on {split} (luck alone gives {number(found.error_by_luck)})"
         for split, found in splits.items()
     )
-    return Panel(
-        task.name,
-        f"The calibration error, the mean gap between confidence and accuracy, is {errors}.",
-        blocks,
-    )
+    verdict = f"The calibration error, the mean gap between confidence and accuracy, is {errors}."
+    if task.task.kind == "multilabel":
+        verdict += " Here each predicted label counts as a row, and abstaining leaves out that label."
+    return Panel(task.name, verdict, blocks)
 
 
 def _cutoff_table(splits: dict[str, Reliability]) -> pd.DataFrame:

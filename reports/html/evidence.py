@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tunesemble.core.config.task import Task
+from tunesemble.core.data.kinds import label_array
 from tunesemble.core.intervals import why_not_measured
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.scores import Estimate, Score
@@ -14,10 +15,11 @@ from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.openings import read_openings
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint, Trial, leader
+from tunesemble.ensembling.combine.thresholds import recentre
 from tunesemble.ensembling.export.baselines import find_baselines
 from tunesemble.ensembling.export.distillation import read_distillation
 from tunesemble.ensembling.records import TaskSelection
-from tunesemble.ensembling.scores import estimate
+from tunesemble.ensembling.scores import estimate, own_thresholds
 from tunesemble.ensembling.selection import read_selection
 from tunesemble.reports.summary import TaskSummary, read_summary, summarise
 from tunesemble.reports.terminal import counted, listed, number
@@ -51,6 +53,10 @@ class TaskEvidence:
         return self.folder.examples(self.name, "dev")
 
     @cached_property
+    def labels(self) -> np.ndarray:
+        return label_array(self.examples, self.task)
+
+    @cached_property
     def combined(self) -> np.ndarray:
         """The model's probabilities or scores, for the dev `examples`."""
         each = [read_predictions(self.folder, c, self.name, self.examples["key"]) for c in self.members]
@@ -59,7 +65,9 @@ class TaskEvidence:
     @cached_property
     def predictions(self) -> np.ndarray:
         """The same with any threshold applied, as a metric takes them."""
-        return self.selected.combiner.scorable(self.combined) if self.selected else self.combined
+        if self.selected:
+            return self.selected.combiner.scorable(self.combined)
+        return recentre(self.combined, own_thresholds(self.task, self.combined, self.examples))
 
     @cached_property
     def dev(self) -> Estimate:
@@ -69,8 +77,9 @@ class TaskEvidence:
 
     @property
     def dev_not_measured(self) -> str | None:
-        labels, groups = (self.examples[column].to_numpy() for column in ("label", "group"))
-        return why_not_measured(self.task.metric, labels, groups, len(self.task.classes))
+        return why_not_measured(
+            self.task.metric, self.labels, self.examples["group"].to_numpy(), len(self.task.classes)
+        )
 
     @property
     def noise(self) -> float:

@@ -57,7 +57,7 @@ def _data_notes(task: dict[str, Any]) -> Iterable[str]:
         counts = sorted(task["balance"]["train"].items(), key=lambda item: -item[1])
         shown = ", ".join(f"{name} ({count})" for name, count in counts[:MOST_CLASSES_SHOWN])
         more = f", ... the rarest with {counts[-1][1]}" if len(counts) > MOST_CLASSES_SHOWN else ""
-        yield f"{len(counts)} classes: {shown}{more}"
+        yield f"{len(counts)} {'labels' if task['kind'] == 'multilabel' else 'classes'}: {shown}{more}"
     else:
         yield "labels from {:g} to {:g}".format(*task["range"]["train"])
     for key, title in (

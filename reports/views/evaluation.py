@@ -3,7 +3,7 @@
 from typing import Any
 
 from tunesemble.core.scores import Comparison, Score
-from tunesemble.reports.terminal import ranged, say
+from tunesemble.reports.terminal import other_metrics, ranged, say
 
 
 def show(result: dict[str, Any]) -> None:
@@ -12,6 +12,8 @@ def show(result: dict[str, Any]) -> None:
     if result["unknown_classes"]:
         skipped += f"; {result['unknown_classes']} have a class that training lacked, and count as wrong"
     say(f"{result['metric']} {ranged(score)} on {result['rows']} rows{skipped}")
+    if score.others:
+        say(other_metrics(score))
     if score.not_measured:
         say(f"The reason: {score.not_measured}.")
     if score.note:

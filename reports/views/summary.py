@@ -9,6 +9,7 @@ from tunesemble.reports.terminal import (
     dropped_rows,
     number,
     opened_times,
+    other_metrics,
     ranged,
     say,
     score_notes,
@@ -26,6 +27,8 @@ def show(result: dict[str, Any]) -> None:
     for name, task in summary.tasks.items():
         for note in score_notes(task.dev_not_measured, task.holdout):
             say(f"{name}: {note}")
+        if task.holdout and task.holdout.others:
+            say(f"{name}: on the holdout, {other_metrics(task.holdout)}.")
         if errors := task.calibration_error:
             say(
                 f"{name}: calibration error {number(errors.dev)} on dev, "

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -124,6 +125,18 @@ class LabelSets(LabelReader):
             "balance": {role: dict(zip(task.classes, n, strict=True)) for role, n in counts.items()},
             "empty_sets": {role: int((labels == "").sum()) for role, labels in encoded.items()},
         }
+
+
+def joined_labels(task: Task, flags: np.ndarray) -> pd.Series:
+    """The names of each row's labels, from [rows, labels]. Only those that are set cost any time."""
+    rows, labels = flags.nonzero()
+    names, ends = (
+        [task.classes[label] for label in labels.tolist()],
+        np.bincount(rows, minlength=len(flags)).cumsum(),
+    )
+    return pd.Series(
+        [JOINER.join(names[start:end]) for start, end in pairwise([0, *ends.tolist()])], dtype="str"
+    )
 
 
 def _key(label: str) -> str:
