@@ -63,7 +63,7 @@ class TransformersArchitecture(Architecture):
     all_parameters: int
     linear_parameters: int
 
-    padding: ClassVar[float] = 2.0
+    padding: ClassVar[float] = 1.7
 
     @property
     def parameters(self) -> int:

@@ -1,7 +1,7 @@
 """What models, training and inference need from an encoder, whichever code computes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -22,6 +22,19 @@ Branch = Callable[[int, Tensor], Tensor]
 
 def round_up(count: int, step: int) -> int:
     return -(-count // step) * step
+
+
+def paddings(lengths: np.ndarray) -> Iterator[np.ndarray]:
+    """What each length is padded to: with one size, and then with whichever further size saves the most."""
+    sizes, places, counts = np.unique(
+        -(-lengths // WIDTH_STEP) * WIDTH_STEP, return_inverse=True, return_counts=True
+    )
+    padded, below = np.full_like(sizes, sizes[-1]), np.cumsum(counts)
+    for _ in sizes:
+        yield padded[places]
+        moved = below - (below - counts)[np.searchsorted(padded, padded)]
+        best = np.argmax(moved * (padded - sizes))
+        padded[: best + 1] = np.minimum(padded[: best + 1], sizes[best])
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tunesemble.core.config.architecture import TransformersArchitecture
 from tunesemble.core.data.tokens import Ragged, Sequences, spans
 from tunesemble.core.errors import InputError
 from tunesemble.core.hardware import to_device
-from tunesemble.core.models.backbone import WIDTH_STEP, Backbone, Branch, Collated, Role, round_up
+from tunesemble.core.models.backbone import WIDTH_STEP, Backbone, Branch, Collated, Role, paddings
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
 from tunesemble.core.models.minbert.encoder import Dense
 from tunesemble.core.models.pretrained import Pretrained, Source
@@ -22,14 +22,22 @@ from tunesemble.core.models.transformers_loading import empty_model, plain_confi
 
 # For an encoder whose positions are all relative, so that it states no limit.
 USUAL_MAX_LENGTH = 512
+# What one more pass through the encoder costs a CPU, in tokens: it reads every weight again.
+PASS_TOKENS = 96
 
 
 @dataclass(frozen=True)
 class Padded(Collated):
-    # Each is [sequences, width].
+    """Sequences in groups of like length, each padded to its own width and given a pass of its own."""
+
+    # [cells]: one group after another.
     ids: Tensor
     segments: Tensor
     mask: Tensor
+    # Of each group: (sequences, width).
+    shapes: list[tuple[int, int]]
+    # [sequences]: where each lies among the groups' rows.
+    places: Tensor
 
 
 class _PrepackedLinear(Dense):
@@ -100,17 +108,29 @@ class TransformersBackbone(Backbone[Padded]):
     ) -> Padded:
         lengths = np.concatenate([side.tokens.lengths[rows] for side in sides])
         boundaries = np.concatenate([side.boundaries[rows] for side in sides])
-        positions = np.arange(min(round_up(int(lengths.max()), WIDTH_STEP), self.architecture.max_length))
-        mask = positions < lengths[:, None]
-        ids = np.zeros(mask.shape, np.int64)
-        ids[mask] = np.concatenate(
+        options = enumerate(paddings(lengths))
+        # An accelerator's time goes to launching passes, not to padding.
+        _, widths = (
+            min(options, key=lambda o: o[0] * PASS_TOKENS + o[1].sum())
+            if device.type == "cpu"
+            else next(options)
+        )
+        widths = np.minimum(widths, self.architecture.max_length)
+        order = np.argsort(widths, kind="stable")
+        places = np.argsort(order)
+        cells = spans((np.cumsum(widths[order]) - widths[order])[places], lengths)
+        arrays = np.zeros((3, widths.sum()), np.int64)
+        arrays[0, cells] = np.concatenate(
             [s.tokens.ids[spans(s.tokens.starts[rows], s.tokens.lengths[rows])] for s in sides]
         )
-        segments = mask & (positions >= boundaries[:, None])
-        return Padded(*(to_device(array.astype(np.int64), device) for array in (ids, segments, mask)))
+        arrays[1, cells] = spans(np.zeros_like(lengths), lengths) >= np.repeat(boundaries, lengths)
+        arrays[2, cells] = 1
+        ids, segments, mask = to_device(arrays, device)
+        shapes = [(int(count), int(width)) for width, count in zip(*np.unique_counts(widths), strict=True)]
+        return Padded(ids, segments, mask, shapes, to_device(places, device))
 
     def embed(self, inputs: Padded) -> Tensor:
-        """[sequences, width, size of a word]. The model adds positions and segments itself."""
+        """[cells, size of a word]. The model adds positions and segments itself."""
         table = self.model.get_input_embeddings()  # Some scale what they look up.
         table.sparse = self.words.is_cpu  # This spares the CPU a table of zeros at every step.
         return table(inputs.ids) * inputs.mask[..., None]
@@ -119,20 +139,29 @@ class TransformersBackbone(Backbone[Padded]):
         self, pooling: str, embedded: Tensor, inputs: Padded, dropout: Dropout, branch: Branch | None
     ) -> Tensor:
         device, dtype = embedded.device, self.get_parameter(self.first_linear).dtype
-        segments = {"token_type_ids": inputs.segments} if self.architecture.segments > 1 else {}
         drops = dropout is not NO_DROPOUT
         if self.model.training != drops:
             self.model.train(drops)
+        sizes = [rows * width for rows, width in inputs.shapes]
+        groups = zip(*(each.split(sizes) for each in (embedded, inputs.segments, inputs.mask)), strict=True)
         with (
             _seeded(dropout.start, device) if drops else nullcontext(),
             torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext(),
         ):
-            output = self.model(inputs_embeds=embedded, attention_mask=inputs.mask, **segments)
+            pooled = [
+                self._pool_group(pooling, *(each.unflatten(0, shape) for each in group))
+                for shape, group in zip(inputs.shapes, groups, strict=True)
+            ]
+        return torch.cat(pooled).index_select(0, inputs.places)
+
+    def _pool_group(self, pooling: str, embedded: Tensor, segments: Tensor, mask: Tensor) -> Tensor:
+        extra = {"token_type_ids": segments} if self.architecture.segments > 1 else {}
+        output = self.model(inputs_embeds=embedded, attention_mask=mask, **extra)
         if pooling == "pooler":
             return output.pooler_output.float()
         if pooling == "first":
             return output.last_hidden_state[:, 0].float()
-        real = inputs.mask[..., None].bool()
+        real = mask[..., None].bool()
         return output.last_hidden_state.float().where(real, 0).sum(1) / real.sum(1)
 
 

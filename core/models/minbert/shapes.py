@@ -1,10 +1,11 @@
 """A few fixed shapes that hold all the batches of a trial, so that each can have a CUDA graph."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from tunesemble.core.models.backbone import WIDTH_STEP, round_up
+from tunesemble.core.models.backbone import WIDTH_STEP, paddings, round_up
 
 MOST_SHAPES = 8
 # Fillers as a share of the real tokens. Another shape costs a capture, so below this none is added.
@@ -22,28 +23,15 @@ class Shape(NamedTuple):
 def plan_shapes(lengths: np.ndarray) -> list[Shape]:
     """For batches [batches, sequences], smallest first. A batch fits the first with room for a filler."""
     real = lengths.sum(1)
-    sizes = _token_counts(real)
-    places = np.searchsorted(sizes, real, side="right")
+    for padded in islice(paddings(real + 1), MOST_SHAPES):
+        if padded.sum() <= (1 + ENOUGH_PADDING) * real.sum():
+            break
     shapes = []
-    for place, tokens in enumerate(sizes):
-        held = lengths[places == place]
+    for tokens in np.unique(padded).tolist():
+        held = lengths[padded == tokens]
         width = round_up(int(held.max()), WIDTH_STEP)
         shapes.append(Shape(tokens, max(_most_rows(held, width), -(-tokens // width)), width))
     return shapes
-
-
-def _token_counts(real: np.ndarray) -> list[int]:
-    """Starts from the largest batch, and keeps adding the size that saves the most fillers."""
-    candidates, batches = np.unique(real // WIDTH_STEP * WIDTH_STEP + WIDTH_STEP, return_counts=True)
-    padded = np.full_like(candidates, candidates[-1])  # What each candidate's batches are filled up to.
-    for _ in range(MOST_SHAPES - 1):
-        if padded @ batches <= (1 + ENOUGH_PADDING) * real.sum():
-            break
-        below = np.cumsum(batches)
-        moved = below - (below - batches)[np.searchsorted(padded, padded)]
-        best = np.argmax(moved * (padded - candidates))
-        padded[: best + 1] = np.minimum(padded[: best + 1], candidates[best])
-    return np.unique(padded).tolist()
 
 
 def _most_rows(lengths: np.ndarray, width: int) -> int:

@@ -168,3 +168,17 @@ def test_an_export_learns_and_then_needs_neither_the_encoder_nor_its_path(folder
 def test_an_export_of_minbert_does_not_require_transformers(finished):
     requirements = (finished / "export/requirements.txt").read_text()
     assert "torch==" in requirements and "transformers" not in requirements
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_a_batch_of_unequal_lengths_is_split_and_gives_the_same_vectors(folders, family):
+    counts = [2, 50, 1, 3, 20, *[2] * 12, 48]
+    examples = pd.DataFrame(
+        {"text_a": [f"w{row} " + "a " * count for row, count in enumerate(counts)], "label": 0}
+    )
+    spec = make_spec(folders[family], {"pooling": "mean", "tasks": ["topic"]})
+    cpu, sides = torch.device("cpu"), encode(spec, examples).sides
+    model = load_model(spec, initial_weights(spec, find_pretrained(str(folders[family]))), cpu)
+    inputs = model.encoder.collate(sides, np.arange(len(counts)), cpu)
+    assert inputs.shapes == [(15, 8), (3, 56)]
+    assert_close(model.pool(0, inputs), pool_all(model, 0, sides)[0])
