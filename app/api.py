@@ -75,13 +75,17 @@ def init(
 
 @refuses_windows
 @shown_as("check")
-def check(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
+def check(
+    study: StudySource, *, out: Location | None = None, set: Changes = (), from_: Location | None = None
+) -> dict[str, Any]:
     """Validate a study and describe its data. Nothing is written.
 
     Args:
         study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
         out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
         set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+        from_: An earlier study's folder. Its best recipes are tried first, and the rows that it used stay
+            out of dev and the holdout.
 
     Returns:
         Each task's rows and warnings under `tasks`, and the searched keys under `space`.
@@ -89,11 +93,12 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
     Example:
         >>> tunesemble.check("study.yaml")["space"]
     """
+    from tunesemble.inheritance import inheritance_notes
     from tunesemble.pipeline import Plan
     from tunesemble.reports.preflight import preflight
     from tunesemble.search.shortlist import describe_shortlist
 
-    plan = Plan(study, out, set)
+    plan = Plan(study, out, set, from_)
     space = plan.space
     result = preflight(
         plan.study,
@@ -103,6 +108,7 @@ def check(study: StudySource, *, out: Location | None = None, set: Changes = ())
         space.find,
         describe_shortlist(plan.shortlist),
     )
+    result["notes"] += inheritance_notes(space)
     return result | {"space": list(plan.space.dimensions)}
 
 
@@ -129,13 +135,17 @@ def train(study: StudySource, *, out: Location | None = None, set: Changes = ())
 
 @refuses_windows
 @shown_as("status")
-def search(study: StudySource, *, out: Location | None = None, set: Changes = ()) -> dict[str, Any]:
+def search(
+    study: StudySource, *, out: Location | None = None, set: Changes = (), from_: Location | None = None
+) -> dict[str, Any]:
     """Run trials until the budget is spent. Called again, it resumes or extends.
 
     Args:
         study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
         out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
         set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+        from_: An earlier study's folder. Its best recipes are tried first, and the rows that it used stay
+            out of dev and the holdout.
 
     Returns:
         The study's `status`.
@@ -145,13 +155,18 @@ def search(study: StudySource, *, out: Location | None = None, set: Changes = ()
     """
     from tunesemble.pipeline import Plan, search_only
 
-    return search_only(Plan(study, out, set))
+    return search_only(Plan(study, out, set, from_))
 
 
 @refuses_windows
 @shown_as("summary")
 def run(
-    study: StudySource, *, out: Location | None = None, set: Changes = (), holdout: bool = True
+    study: StudySource,
+    *,
+    out: Location | None = None,
+    set: Changes = (),
+    from_: Location | None = None,
+    holdout: bool = True,
 ) -> dict[str, Any]:
     """Search, choose an ensemble, export it and score it. Called again, it resumes or extends.
 
@@ -159,6 +174,8 @@ def run(
         study: A study file, or a mapping with the same keys in which DataFrames may stand for files.
         out: The study folder: a path or a bucket's URL. The default is `runs/NAME`.
         set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+        from_: An earlier study's folder. Its best recipes are tried first, and the rows that it used stay
+            out of dev and the holdout.
         holdout: Whether to score on the sealed holdout, which counts as an opening.
 
     Returns:
@@ -170,7 +187,7 @@ def run(
     """
     from tunesemble.pipeline import Plan, run_all
 
-    return run_all(Plan(study, out, set), holdout)
+    return run_all(Plan(study, out, set, from_), holdout)
 
 
 @refuses_windows

@@ -16,6 +16,7 @@ from tunesemble.cli_options import (
     Export,
     File,
     Folder,
+    From,
     Header,
     Holdout,
     Json,
@@ -67,9 +68,11 @@ def init(
 
 
 @app.command()
-def check(study: Study, out: Out = None, changes: Set = None, as_json: Json = False) -> None:
+def check(
+    study: Study, out: Out = None, changes: Set = None, from_: From = None, as_json: Json = False
+) -> None:
     """Validate a study and describe its data."""
-    _print(api.check(study, out=out, set=changes or ()), as_json, "check")
+    _print(api.check(study, out=out, set=changes or (), from_=from_), as_json, "check")
 
 
 @app.command()
@@ -80,16 +83,23 @@ def train(study: Study, out: Out = None, changes: Set = None, as_json: Json = Fa
 
 @app.command()
 def run(
-    study: Study, out: Out = None, changes: Set = None, holdout: Holdout = True, as_json: Json = False
+    study: Study,
+    out: Out = None,
+    changes: Set = None,
+    from_: From = None,
+    holdout: Holdout = True,
+    as_json: Json = False,
 ) -> None:
     """Search, ensemble and export. Run again to resume or extend."""
-    _print(api.run(study, out=out, set=changes or (), holdout=holdout), as_json, "summary")
+    _print(api.run(study, out=out, set=changes or (), from_=from_, holdout=holdout), as_json, "summary")
 
 
 @app.command()
-def search(study: Study, out: Out = None, changes: Set = None, as_json: Json = False) -> None:
+def search(
+    study: Study, out: Out = None, changes: Set = None, from_: From = None, as_json: Json = False
+) -> None:
     """Run trials until the budget is spent."""
-    _print(api.search(study, out=out, set=changes or ()), as_json, "status")
+    _print(api.search(study, out=out, set=changes or (), from_=from_), as_json, "status")
 
 
 @app.command()

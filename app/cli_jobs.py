@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tunesemble import jobs
-from tunesemble.cli_options import Holdout, Json, Set, Study
+from tunesemble.cli_options import From, Holdout, Json, Set, Study
 
 Address = Annotated[
     str | None,
@@ -49,12 +49,15 @@ def submit(
         ),
     ] = None,
     changes: Set = None,
+    from_: From = None,
     holdout: Holdout = True,
     wait: Annotated[bool, typer.Option("--wait", help="Show the job's log until it ends.")] = False,
     as_json: Json = False,
 ) -> None:
     """Start `run` on a Ray cluster and print the job's id. Submit again to resume."""
-    job = jobs.submit(study, address=address, out=out, set=changes or (), holdout=holdout, wait=wait)
+    job = jobs.submit(
+        study, address=address, out=out, set=changes or (), from_=from_, holdout=holdout, wait=wait
+    )
     print(json.dumps(job, indent=1) if as_json else job["job"])
     if job["state"] == "stopped":
         raise typer.Exit(1)

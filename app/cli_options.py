@@ -14,6 +14,10 @@ Out = Annotated[
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a dotted key of the study.")
 ]
+From = Annotated[
+    str | None,
+    typer.Option("--from", metavar="DIR", help="An earlier study, whose best recipes are tried first."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Task = Annotated[str | None, typer.Option("--task", "-t", help="Needed if the export has several.")]
 Encoding = Annotated[str, typer.Option(help="The file's text encoding.")]

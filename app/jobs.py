@@ -32,6 +32,7 @@ def submit(
     address: str | None = None,
     out: Location | None = None,
     set: Changes = (),
+    from_: Location | None = None,
     holdout: bool = True,
     wait: bool = False,
 ) -> dict[str, Any]:
@@ -42,6 +43,8 @@ def submit(
         address: The URL of Ray's dashboard. The default is `RAY_ADDRESS`, or else `http://127.0.0.1:8265`.
         out: The study folder: a bucket's URL, or a path on the cluster.
         set: Changes to the study, as `{"search.trials": 8}` or `["search.trials=8"]`.
+        from_: An earlier study's folder. Its best recipes are tried first, and the rows that it used stay
+            out of dev and the holdout.
         holdout: Whether to score on the sealed holdout, which counts as an opening.
         wait: Whether to return when the job ends, and not once the cluster has passed its checks.
 
@@ -52,15 +55,19 @@ def submit(
         >>> job = tunesemble.submit("study.yaml", out="s3://bucket/first")["job"]
     """
     from tunesemble.core.config.study_file import load_study
+    from tunesemble.core.store.storage import Storage
     from tunesemble.pipeline import Plan
     from tunesemble.reports.terminal import say
     from tunesemble.search.jobs.bundle import pack
+    from tunesemble.search.jobs.entry import EARLIER
     from tunesemble.search.jobs.lifecycle import describe_job, folder_on_cluster, refuse_unwise, send, watch
 
     with tempfile.TemporaryDirectory() as scratch:
         settings, frames = load_study(study, set)
         folder = folder_on_cluster(settings.name, os.fspath(out) if out else None)
-        encoders = Plan(study, scratch, set).space.encoder_names()
+        plan = Plan(study, scratch, set, from_)
+        encoders = plan.space.encoder_names()
+        plan.inherited.pack(Storage(Path(scratch, EARLIER)))
         client = _connect(address)
         refuse_unwise(client, folder, is_default=not out)
         if os.environ.get("MLFLOW_TRACKING_URI") and not settings.tracking.uri:

@@ -21,6 +21,7 @@ from tunesemble.core.store.records import Proposal, next_number
 from tunesemble.core.store.storage import Storage, file_name
 from tunesemble.core.store.study_encoders import StudyEncoders, pin_encoder
 from tunesemble.ensembling.selection import check_settings, freeze_ensemble, needed_checkpoints, refuse_empty
+from tunesemble.inheritance import Inheritance, inheritance_notes
 from tunesemble.reports.progress import SearchProgress, StatusLine
 from tunesemble.reports.row_notes import row_notes
 from tunesemble.reports.status import best_scores, study_status
@@ -40,12 +41,20 @@ from tunesemble.stages import export_and_score
 class Plan:
     """A study that has been read and checked. Nothing has been written yet."""
 
-    def __init__(self, source: StudySource, out: str | os.PathLike[str] | None, changes: Changes) -> None:
+    def __init__(
+        self,
+        source: StudySource,
+        out: str | os.PathLike[str] | None,
+        changes: Changes,
+        from_: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.started = time.time()
         self.study, frames = load_study(source, changes)
         check_settings(self.study.ensemble)
         self.storage = Storage(out or f"runs/{file_name(self.study.name)}")
-        self.dataset = prepare(self.study.tasks, self.study.split, frames, data_rules(self.storage))
+        self.inherited = Inheritance.of(self.study, self.storage, from_)
+        rules, self.earlier = data_rules(self.storage), self.inherited.earlier
+        self.dataset = prepare(self.study.tasks, self.study.split, frames, rules, self.inherited.seen)
         self.tasks = self.dataset.definitions
         refuse_unusable(self.storage, self.study, self.dataset)
         self.encoders = StudyEncoders(self.storage)
@@ -57,7 +66,9 @@ class Plan:
     @cached_property
     def space(self) -> Space:
         """With only the first of the shortlist, so that nothing waits for the larger downloads."""
-        return Space.of_dataset(self.study, self.dataset, self.encoders.find, self.shortlist[:1])
+        return Space.of_dataset(
+            self.study, self.dataset, self.encoders.find, self.shortlist[:1], self.earlier
+        )
 
     def with_larger_encoders(self, folder: StudyFolder) -> tuple[StudyFolder, Space]:
         """Fetches the rest of the shortlist. The search can do without any of them. Needs the lease."""
@@ -70,14 +81,16 @@ class Plan:
                 say(f"Going on without {name}. {error}", stderr=True)
         if len(ready) < 2:
             return folder, self.space
-        space = Space.of_dataset(self.study, self.dataset, self.encoders.find, ready)
+        space = Space.of_dataset(self.study, self.dataset, self.encoders.find, ready, self.earlier)
         return set_up(self.storage, self.study, self.dataset, space.dimensions, ready)[0], space
 
     @contextmanager
     def opened(self, encoders: list[Pretrained], searching: bool) -> Iterator[tuple[StudyFolder, Lease]]:
         with Lease(self.storage, timed=searching, started=self.started) as lease:
             space = self.space.dimensions if searching else None
-            folder, changes = set_up(self.storage, self.study, self.dataset, space, self.shortlist[:1])
+            folder, changes = set_up(
+                self.storage, self.study, self.dataset, space, self.shortlist[:1], self.earlier
+            )
             for name, data in self.dataset.tasks.items():
                 for note in row_notes(describe_rows(data)):
                     say(f"{name}: {note}", stderr=True)
@@ -165,6 +178,8 @@ def _searched(plan: Plan) -> Iterator[StudyFolder]:
         budget_end = plan.started + (plan.study.search.time or math.inf) - lease.spent_before
         _fit_first_heads(folder, space, budget_end)
         folder, space = plan.with_larger_encoders(folder)
+        for note in inheritance_notes(space):
+            say(note, stderr=True)
         with StatusLine() as line:
             progress = SearchProgress(folder, line, space.planned_trials(), budget_end)
 

@@ -25,7 +25,7 @@ def row_notes(facts: dict[str, Any]) -> Iterator[str]:
             f"{empty} rows of train and dev are taken to have none of the labels. If blank cells were never "
             'labelled, set `missing: [""]`'
         )
-    yield from time_notes(facts)
+    yield from split_notes(facts)
     yield from map(dropped_rows, facts["dropped"])
     if facts["unknown_classes"]:
         yield f"{facts['unknown_classes']} holdout rows have a class that train lacks, and count as wrong"
@@ -40,7 +40,12 @@ def row_notes(facts: dict[str, Any]) -> Iterator[str]:
         yield f"near copies of a training row: {', '.join(near)}"
 
 
-def time_notes(facts: dict[str, Any]) -> Iterator[str]:
+def split_notes(facts: dict[str, Any]) -> Iterator[str]:
+    if seen := facts.get("seen"):
+        yield (
+            f"{seen} of the {facts['rows']['train']} rows in train were seen by an earlier model; "
+            "dev and the holdout have no such row"
+        )
     if periods := facts.get("periods"):
         spans = (f"{split} from {first} to {last}" for split, (first, last) in periods.items())
         yield f"split by time: {'; '.join(spans)}"

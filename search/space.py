@@ -30,6 +30,7 @@ from tunesemble.search.defaults import (
     rate_range,
     widened,
 )
+from tunesemble.search.earlier_recipes import Earlier, EarlierRecipe
 from tunesemble.search.shortlist import uses_shortlist
 
 Values = dict[str, Any]
@@ -47,9 +48,11 @@ class Space:
         train_rows: Mapping[str, int],
         find: Find = find_pretrained,
         shortlist: Sequence[str] = (),
+        earlier: Earlier | None = None,
     ) -> None:
         """`shortlist` is what `encoder: auto` stands for, cheapest first."""
         self.study, self.tasks, self.find = study, tasks, find
+        self.train_rows, self.earlier = train_rows, earlier
         self.shortlist = list(shortlist) if uses_shortlist(study) else []
         self.fixed = fixed_recipe(study, train_rows, self.shortlist)
         given = study.dimensions
@@ -81,14 +84,20 @@ class Space:
             rows,
             StudyEncoders(folder.storage).find,
             folder.manifest.get("encoders", ()),
+            Earlier.stored_in(folder),
         )
 
     @classmethod
     def of_dataset(
-        cls, study: Study, dataset: Dataset, find: Find = find_pretrained, shortlist: Sequence[str] = ()
+        cls,
+        study: Study,
+        dataset: Dataset,
+        find: Find = find_pretrained,
+        shortlist: Sequence[str] = (),
+        earlier: Earlier | None = None,
     ) -> "Space":
         rows = {name: len(data.train) for name, data in dataset.tasks.items()}
-        return cls(study, dataset.definitions, rows, find, shortlist)
+        return cls(study, dataset.definitions, rows, find, shortlist, earlier)
 
     def _tidy(self, key: str, dimension: Dimension) -> Dimension:
         """Puts choices in the form that a recorded recipe has, and refuses names that mean nothing."""
@@ -141,7 +150,9 @@ class Space:
         """The recipes to run before any is sampled, each with its origin. The user's own come first."""
         listed = [("given", values) for values in self.given]
         if self.study.search.sampler != "grid":
-            listed = listed or [("given", values) for values in self._starting_points(self._first_encoder())]
+            listed += [("earlier", values) for values in self.earlier_points()]
+            if not self.given:
+                listed += [("given", values) for values in self._starting_points(self._first_encoder())]
             larger = (values for name in self.shortlist[1:] for values in self._starting_points(name)[:1])
             return listed + [("given", values) for values in larger]
         return listed + [("grid", values) for values in self.grid() if self.dimensions or not listed]
@@ -171,6 +182,21 @@ class Space:
                 (nearest(defaults | each) for each in first_recipes(self.tasks, defaults["learning_rate"])),
             )
         )
+
+    def earlier_points(self) -> list[Values]:
+        """An earlier study's best recipes, each at the nearest point of this space. A grid takes none."""
+        recipes = self.earlier.recipes if self.earlier and self.study.search.sampler != "grid" else []
+        points = [values for values in map(self._nearest_to, recipes) if self.is_sensible(values)]
+        return [values for place, values in enumerate(points) if values not in points[:place]]
+
+    def _nearest_to(self, earlier: EarlierRecipe) -> Values:
+        searched = self.dimensions.get("encoder")
+        encoder = searched.nearest(earlier.values["encoder"]) if searched else self.fixed.encoder
+        recipe, architecture = self.recipe({"encoder": encoder}), self.find(encoder).architecture
+        wanted = with_defaults(recipe, self.tasks, architecture).flat() | earlier.values
+        # The default space has no fixed edges, and follows the encoder and the rows.
+        free = earlier.rescaled(recipe, architecture, self.train_rows) if self.study.space is None else {}
+        return self.draw(lambda key, dimension: free.get(key) or dimension.nearest(wanted.get(key)))
 
     def baselines(self, tasks: Sequence[str]) -> list[AnySpec]:
         """An ablation compares the recipes that it lists, and no others."""

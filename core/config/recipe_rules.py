@@ -68,6 +68,14 @@ def has_fitted_head(recipe: Recipe, task: Task) -> bool:
     return recipe.head_init == "fitted" and _can_fit_head(recipe, task)
 
 
+def pooling_of(task: Task, recipe: Recipe) -> str:
+    """The first token sums a text up only once it has been trained to; the mean does so from the start."""
+    if recipe.pooling != "auto":
+        return recipe.pooling
+    is_compared = task.is_pair and recipe.pairs in ("siamese", "cosine")
+    return "mean" if recipe.frozen or is_compared or has_fitted_head(recipe, task) else "first"
+
+
 def _can_fit_head(recipe: Recipe, task: Task) -> bool:
     """A cosine has no weights, and an adapter starts at random, which changes the vectors.
 

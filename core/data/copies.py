@@ -6,7 +6,7 @@ in long texts by about one in twenty. They are found by shared hashes: no two te
 
 import html
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,21 +72,11 @@ class NearCopies:
     @classmethod
     def among(cls, frames: Sequence[pd.DataFrame]) -> "NearCopies":
         """The frames have `example` and `words`."""
-        rows = pd.concat([frame[["example", "words"]] for frame in frames], ignore_index=True)
-        # Copies may be spaced differently, and the order of rows must not decide which stands for them.
-        repeated = rows["example"].duplicated(keep=False)
-        rows = pd.concat([rows[~repeated], rows[repeated].sort_values("words").drop_duplicates("example")])
-        found = [
-            (hashes, (owners + start).astype(np.int32))
-            for start in range(0, len(rows), CHUNK_ROWS)
-            for hashes, owners in _signatures(rows["words"].iloc[start : start + CHUNK_ROWS])
-        ]
-        hashes, owners = map(np.concatenate, zip(*found, strict=True))
-        del found
+        hashes, owners, examples = signatures(frames)
         ordered = np.sort(hashes)
         shared = pd.Index(pd.unique(ordered[1:][ordered[1:] == ordered[:-1]]))
         sets = shared.get_indexer(hashes)
-        return cls(sets[sets >= 0], owners[sets >= 0], pd.Index(rows["example"]))
+        return cls(sets[sets >= 0], owners[sets >= 0], examples)
 
     def clusters(self, limit: int) -> pd.Series:
         """By example, a number shared with its near copies and with theirs, `limit` examples at most."""
@@ -112,6 +102,21 @@ class NearCopies:
         touched = np.zeros(len(self.sets), bool)
         touched[self.sets[self.examples.isin(examples)[self.members]]] = True
         return self.examples[np.unique(self.members[touched[self.sets]])]
+
+
+def signatures(frames: Collection[pd.DataFrame]) -> tuple[np.ndarray, np.ndarray, pd.Index]:
+    """Hashes that near copies share, the position of each one's example, and the distinct examples."""
+    rows = pd.concat([frame[["example", "words"]] for frame in frames], ignore_index=True)
+    # Copies may be spaced differently, and the order of rows must not decide which stands for them.
+    repeated = rows["example"].duplicated(keep=False)
+    rows = pd.concat([rows[~repeated], rows[repeated].sort_values("words").drop_duplicates("example")])
+    found = [
+        (hashes, (owners + start).astype(np.int32))
+        for start in range(0, len(rows), CHUNK_ROWS)
+        for hashes, owners in _signatures(rows["words"].iloc[start : start + CHUNK_ROWS])
+    ]
+    hashes, owners = map(np.concatenate, zip(*found, strict=True))
+    return hashes, owners, pd.Index(rows["example"])
 
 
 def _signatures(texts: pd.Series) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -21,6 +21,7 @@ from tunesemble.core.data.examples import (
 )
 from tunesemble.core.data.kinds import READERS, label_array
 from tunesemble.core.data.labels import class_key
+from tunesemble.core.data.seen import NOTHING, Record, mark_seen
 from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
 from tunesemble.core.data.tables import Source, counting_left_out, source_name
 from tunesemble.core.data.times import rank_times
@@ -54,6 +55,7 @@ class TaskData:
 @dataclass(frozen=True)
 class Dataset:
     tasks: dict[str, TaskData]
+    seen: Record  # what earlier models saw, none of which is in dev or the holdout
 
     @property
     def definitions(self) -> dict[str, Task]:
@@ -76,6 +78,7 @@ def prepare(
     split: Split,
     frames: Mapping[str, pd.DataFrame] | None = None,
     rules: DataRules = LATEST_DATA_RULES,
+    seen: Record = NOTHING,
 ) -> Dataset:
     """Read, split and check every task. `frames` holds DataFrames that stand for the sources so named."""
     files = {name: _read(name, source, frames or {}, rules) for name, source in tasks.items()}
@@ -85,11 +88,13 @@ def prepare(
         name: TaskSplit(READERS[own.task.kind].by_class, {r: own.rows[r] for r in ROLES if r in own.rows})
         for name, own in files.items()
     }
-    near = NearCopies.among([rows for division in divisions.values() for rows in division.rows.values()])
+    labelled = [rows for division in divisions.values() for rows in division.rows.values()]
+    mark_seen(labelled, seen)
+    near = NearCopies.among(labelled)
     divide(divisions, split, near, rules)
     # The tasks share an encoder, so it may remember a row from any of them.
     like_train = near.of(pd.concat(division.rows["train"]["example"] for division in divisions.values()))
-    return Dataset({name: _finish(files[name], divisions[name], like_train) for name in tasks})
+    return Dataset({name: _finish(files[name], divisions[name], like_train) for name in tasks}, seen)
 
 
 def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rules: DataRules) -> _Files:
@@ -144,7 +149,7 @@ def _finish(files: _Files, division: TaskSplit, like_train: pd.Index) -> TaskDat
     task = reader.describe(files.task, division.rows["train"], files.names["train"])
     _settle_unknown_classes(task, files, division)
     _require_rows("dev", files, division)
-    if "holdout" in files.rows or len(division.rows["holdout"]):
+    if len(division.rows["holdout"]) or any(drop["split"] == "holdout" for drop in division.dropped):
         _require_rows("holdout", files, division)
         if division.rows["holdout"]["group_hash"].nunique() < MIN_GROUPS:
             raise InputError(
@@ -219,6 +224,8 @@ def _facts(
     labels = {role: examples[role]["label"] for role in ("train", "dev")}
     facts: dict[str, Any] = READERS[task.kind].facts(labels, task)
     rows = division.rows
+    if seen := int(rows["train"]["seen"].sum()):
+        facts["seen"] = seen
     if task.time:
         facts["periods"] = {
             role: dated.sort_values(["time", "written_time"])["written_time"].iloc[[0, -1]].tolist()

@@ -12,8 +12,9 @@ An *examples frame* has these columns:
 
 *Rows* are the form before the classes are known. They are indexed by line, and their `label` is a class key
 or a float. They also have the label as `written`, the texts' plain `words`, and two hashes: `example`, which
-copies share, and `cluster`, which near copies share too once they are joined. The rows of a
-training file with times have `written_time` and its rank, `time`.
+copies share, and `cluster`, which near copies share too once they are joined. The rows of a training file
+with times have `written_time` and its rank, `time`. Rows that are being split say whether an earlier model
+has `seen` them.
 """
 
 import unicodedata
@@ -24,7 +25,7 @@ import numpy as np
 import pandas as pd
 
 from tunesemble.core.config.sources import DEFAULT_READING, ReadOptions, fold
-from tunesemble.core.config.task import Task
+from tunesemble.core.config.task import LATEST_DATA_RULES, DataRules, Task
 from tunesemble.core.data import format_1
 from tunesemble.core.data.copies import NearCopies, plain_words, without_spaces
 from tunesemble.core.data.kinds import READERS
@@ -87,12 +88,7 @@ def read_rows(
     if not chunks:
         raise InputError(f"{name}: there are no rows below the header")
     table = pd.concat(chunks)
-    rows = _ids_and_texts(table, task)
-    words = [plain_words(rows[column]) for column in _text_columns(task)]
-    rows["words"] = words[0] + " " + words[1] if task.is_pair else words[0]
-    rows["example"] = rows["cluster"] = (
-        _example_hashes(map(without_spaces, words)) if task.data_rules > 1 else _spelling_hashes(rows)
-    )
+    rows = identify(_ids_and_texts(table, task), task.data_rules)
     rows["group"] = ""
     if task.group in table:
         rows["group"] = table[task.group].map(
@@ -106,11 +102,19 @@ def read_rows(
     return rows
 
 
+def identify(rows: pd.DataFrame, rules: DataRules = LATEST_DATA_RULES) -> pd.DataFrame:
+    """Adds what the texts determine: `words`, `example` and `cluster`."""
+    words = [plain_words(texts) for _, texts in rows.filter(TEXT_COLUMNS).items()]
+    example = _example_hashes(map(without_spaces, words)) if rules > 1 else spelling_hashes(rows)
+    joined = words[0] + " " + words[1] if len(words) > 1 else words[0]
+    return rows.assign(words=joined, example=example, cluster=example)
+
+
 def _example_hashes(columns: Iterable[list[str]]) -> np.ndarray:
     return stable_hash("\t".join(sorted(texts)) for texts in zip(*columns, strict=True))
 
 
-def _spelling_hashes(rows: pd.DataFrame) -> np.ndarray:
+def spelling_hashes(rows: pd.DataFrame) -> np.ndarray:
     """Equal for texts that differ only in case and spacing."""
     return _example_hashes(list(map(fold, texts.tolist())) for _, texts in rows.filter(TEXT_COLUMNS).items())
 
@@ -122,11 +126,11 @@ def separate_templates(frames: Collection[pd.DataFrame]) -> None:
         sizes = rows["example"].value_counts()
         limit = max(MOST_COPIES, MOST_COPIES_SHARE * len(rows))
         for example in sizes.index[sizes > limit]:
-            if len(np.unique(_spelling_hashes(rows[rows["example"] == example]))) > limit:
+            if len(np.unique(spelling_hashes(rows[rows["example"] == example]))) > limit:
                 templates.append(example)
     for rows in frames:
         if (found := rows["example"].isin(templates)).any():
-            rows.loc[found, "example"] = rows.loc[found, "cluster"] = _spelling_hashes(rows[found])
+            rows.loc[found, "example"] = rows.loc[found, "cluster"] = spelling_hashes(rows[found])
 
 
 def join_near_copies(frames: Sequence[pd.DataFrame], near: NearCopies, classes: Sequence[int]) -> None:

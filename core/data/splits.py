@@ -44,6 +44,12 @@ class TaskSplit:
     def classes(self, role: str) -> pd.DataFrame:
         return self.by_class(self.rows[role][["label", "group_hash"]])
 
+    def drop_seen(self, *roles: str) -> None:
+        for role in filter(self.rows.__contains__, roles):
+            self.drop(
+                role, self.rows[role]["seen"], "an earlier model learned from them or was chosen on them"
+            )
+
     def set_aside(self, role: str, chosen: pd.Series) -> None:
         train = self.rows["train"]
         self.rows[role], self.rows["train"] = train[chosen], train[~chosen]
@@ -51,18 +57,23 @@ class TaskSplit:
 
 def divide(tasks: Mapping[str, TaskSplit], split: Split, near: NearCopies, rules: DataRules) -> None:
     _number_groups(tasks.values(), split.seed)
+    for task in tasks.values():
+        task.drop_seen("holdout", "dev")
     # The user's own files come first, so that setting rows aside never takes any from them.
     _drop_copies(tasks.values(), of="holdout", from_roles=("dev", "train"))
     _drop_copies(tasks.values(), of="dev", from_roles=("train",))
     if rules > 1:
         _group_near_copies(tasks.values(), near, split.seed)
+    seen = _spread_seen(tasks.values())
     totals = {name: len(task.rows["train"]) for name, task in tasks.items()}
     for role, size in (("holdout", split.holdout), ("dev", split.dev)):
         lacking = {name: task for name, task in tasks.items() if role not in task.rows}
         wanted = {name: _row_count(size, role, totals[name], name) for name in lacking}
+        wanted = {name: _within_unseen(wanted[name], task, role, name) for name, task in lacking.items()}
         timed = {name: task for name, task in lacking.items() if "time" in task.rows["train"]}
         for name, task in timed.items():
             _set_aside_latest(task, name, role, wanted[name], capped=size == "auto")
+            task.drop_seen(role)
             del lacking[name]
         # The other tasks follow these, for the groups that they share with them.
         latest, earlier = (
@@ -72,6 +83,7 @@ def divide(tasks: Mapping[str, TaskSplit], split: Split, near: NearCopies, rules
         queues = (
             _holdout_queues(lacking) if role == "holdout" else _dev_queues(lacking, tasks.values(), rules)
         )
+        queues = {name: queue[~queue.index.isin(seen)] for name, queue in queues.items()}
         chosen = _choose(queues, wanted, latest, earlier)
         if size == "auto":
             # The cap reads labels only outside the uncapped choice, and then chooses within it.
@@ -138,6 +150,30 @@ def _row_count(size: Size, role: str, total: int, name: str) -> int:
     if size >= total > 0:
         raise InputError(f"split.{role}: cannot set aside {size} of the {total} training rows of {name}")
     return max(round(size * total), 1) if 0 < size < 1 else int(size)
+
+
+def _spread_seen(tasks: Collection[TaskSplit]) -> pd.Series:
+    """A group stays together, so one seen row makes all of it seen. Returns those groups' hashes."""
+    trains = [task.rows["train"] for task in tasks]
+    groups = pd.concat(train.loc[train["seen"], "group_hash"] for train in trains)
+    for task, train in zip(tasks, trains, strict=True):
+        task.rows["train"] = train.assign(seen=train["group_hash"].isin(groups))
+    return groups
+
+
+def _within_unseen(wanted: int, task: TaskSplit, role: str, name: str) -> int:
+    """The holdout, dev and train each get a share of the unseen rows, or what is new could not be learnt."""
+    seen = task.rows["train"]["seen"]
+    if not wanted or not seen.any():
+        return wanted
+    share = int((~seen).sum()) // (3 if role == "holdout" and "dev" not in task.rows else 2)
+    if share < MIN_ROWS[role]:
+        raise InputError(
+            f"tasks.{name}: too few new rows for {role}. An earlier model learned from or was chosen on "
+            f"{seen.sum():,} of the {len(seen):,} rows, or on their near copies or groups. Add new rows, or "
+            "start afresh: without --from, and without an export as the encoder."
+        )
+    return min(wanted, share)
 
 
 def _set_aside_latest(task: TaskSplit, name: str, role: str, wanted: int, capped: bool) -> None:

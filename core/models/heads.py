@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.sources import fold
 from tunesemble.core.config.task import Kind, Task
 from tunesemble.core.models.minbert.dropout import Dropout
 from tunesemble.core.models.minbert.encoder import Dense
@@ -56,6 +57,17 @@ class Head(nn.Module):
     def predict(self, output: Tensor) -> Tensor:
         """Probabilities [rows, classes], or scores [rows] in the labels' units."""
         raise NotImplementedError
+
+    def inherit(self, old: Task, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Starting values, from those that a head of this class had for an earlier version of the task."""
+        shapes = {name: value.shape for name, value in self.named_parameters()}
+        fits = old.classes == self.task.classes and shapes == {name: v.shape for name, v in weights.items()}
+        return weights if fits else {}
+
+    def old_places(self, old: Task) -> Tensor:
+        """Where each class was among the old ones, by name; -1 for a new class."""
+        places = {fold(name): place for place, name in enumerate(old.classes)}
+        return torch.tensor([places.get(fold(name), -1) for name in self.task.classes])
 
 
 # By name, then by the kind of task.
@@ -107,6 +119,17 @@ class LinearClasses(ClassHead):
         logits = self.dense(dropout(self.features(pooled), HEAD_SITE))
         return logits if logits.shape[1] > 1 else _two_classes(logits)
 
+    def inherit(self, old: Task, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        places, inherited = self.old_places(old), {}
+        if (is_new := places < 0).all():
+            return {}
+        for name, stored in weights.items():
+            # Of two classes only the second has a row, which is relative to the first's.
+            rows = (stored if len(stored) > 1 else torch.cat([0 * stored, stored]))[places]
+            rows[is_new] = rows[~is_new].mean(0)  # So at first a new class never wins.
+            inherited[name] = rows if len(rows) > 2 else rows[1:] - rows[:1]
+        return inherited
+
 
 @register_head("linear", "regression")
 class LinearScore(Head):
@@ -129,6 +152,13 @@ class LinearScore(Head):
 
     def predict(self, output: Tensor) -> Tensor:
         return output * self.task.std + self.task.mean
+
+    def inherit(self, old: Task, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        scale, shift = old.std / self.task.std, (old.mean - self.task.mean) / self.task.std
+        return {
+            "dense.weight": weights["dense.weight"] * scale,
+            "dense.bias": weights["dense.bias"] * scale + shift,
+        }
 
 
 @register_head("linear", "multilabel")
@@ -168,6 +198,13 @@ class LinearLabels(Head):
 
     def predict(self, output: Tensor) -> Tensor:
         return output.sigmoid()
+
+    def inherit(self, old: Task, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        places = self.old_places(old)
+        weight = weights["dense.weight"][places]
+        bias = (weights["dense.bias"] + torch.tensor(old.shares).logit())[places] - self.prior
+        weight[places < 0], bias[places < 0] = 0, 0
+        return {"dense.weight": weight, "dense.bias": bias}
 
 
 @register_head("cosine_standard", "classification")

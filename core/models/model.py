@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from tunesemble.core.config.architecture import BertArchitecture
+from tunesemble.core.config.exported import Member
 from tunesemble.core.config.recipe import Recipe
-from tunesemble.core.config.recipe_rules import has_fitted_head
-from tunesemble.core.config.task import Task
 from tunesemble.core.models.adapters import ADAPTERS, Adapter
 from tunesemble.core.models.backbone import Backbone, Collated, Role
 from tunesemble.core.models.heads import Head, build_head
@@ -30,7 +29,7 @@ class Model(nn.Module):
         recipe, architecture = spec.recipe, spec.architecture
         self.spec = spec
         self.encoder = _backbone(spec)
-        self.poolings = [pooling_of(task, recipe) for task in spec.tasks]
+        self.poolings = [spec.pooling(task) for task in spec.tasks]
         adapter = ADAPTERS[recipe.adapter]
         self.adapters = nn.ModuleList(adapter(architecture, recipe.adapter_size or 0) for _ in spec.tasks)
         self.heads = nn.ModuleList(build_head(task, recipe, architecture.width) for task in spec.tasks)
@@ -68,7 +67,7 @@ class Model(nn.Module):
 
 
 def _backbone(spec: ModelSpec) -> Backbone:
-    with_pooler = spec.recipe.pooling == "pooler"
+    with_pooler = "pooler" in map(spec.pooling, spec.tasks)
     if isinstance(spec.architecture, BertArchitecture):
         return Encoder(spec.architecture, with_pooler)
     from tunesemble.core.models.transformers_backbone import TransformersBackbone
@@ -76,22 +75,40 @@ def _backbone(spec: ModelSpec) -> Backbone:
     return TransformersBackbone(spec.architecture, with_pooler, spec.recipe.dropout)
 
 
-def pooling_of(task: Task, recipe: Recipe) -> str:
-    """The first token sums a text up only once it has been trained to; the mean does so from the start."""
-    if recipe.pooling != "auto":
-        return recipe.pooling
-    is_compared = task.is_pair and recipe.pairs in ("siamese", "cosine")
-    return "mean" if recipe.frozen or is_compared or has_fitted_head(recipe, task) else "first"
-
-
 def initial_weights(spec: ModelSpec, pretrained: Pretrained) -> dict[str, Tensor]:
-    """Pretrained values for the encoder, and BERT's own initialisation for the rest."""
+    """Pretrained values where there are any, and BERT's own initialisation for the rest."""
     model = Model(spec)
-    weights = {f"encoder.{name}": value for name, value in model.encoder.read_pretrained(pretrained).items()}
+    if member := pretrained.source.member:
+        weights = _inherited_weights(model, member)
+    else:
+        weights = {f"encoder.{name}": v for name, v in model.encoder.read_pretrained(pretrained).items()}
     for name, parameter in model.named_parameters():
         if name not in weights:
             # Seeded by name, so that adding an adapter does not change how the heads start.
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), spec.recipe.seed))
             scale = 0.02 if parameter.ndim > 1 else 0.0
             weights[name] = scale * torch.randn(parameter.shape, generator=generator)
+    return weights
+
+
+def _inherited_weights(model: Model, member: Member) -> dict[str, Tensor]:
+    """An export's encoder, and each task's adapter and head where it had the same under that task's name."""
+    spec, stored = model.spec, member.tensors()
+    weights = {name: stored[name] for name, _ in model.encoder.named_parameters("encoder")}
+
+    def below(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): value for name, value in stored.items() if name.startswith(prefix)}
+
+    def adapter(recipe: Recipe) -> tuple:
+        return recipe.adapter, recipe.adapter != "none" and recipe.adapter_size
+
+    for place, task in enumerate(spec.tasks):
+        old = member.place(task, spec.recipe)
+        if old is None or adapter(spec.recipe) != adapter(member.recipe):
+            continue
+        weights |= {f"adapters.{place}.{name}": value for name, value in below(f"adapters.{old}.").items()}
+        old_head = build_head(member.tasks[old], member.recipe, spec.architecture.width)
+        if type(old_head) is type(model.head(place)) and spec.pooling(task) == member.poolings[task.name]:
+            head = model.head(place).inherit(old_head.task, below(f"heads.{old}."))
+            weights |= {f"heads.{place}.{name}": value for name, value in head.items()}
     return weights

@@ -1,4 +1,4 @@
-"""Finds a pretrained encoder by hub name or folder, and reads its shape and tokenizer."""
+"""Finds a pretrained encoder by hub name, folder or export, and reads its shape and tokenizer."""
 
 import hashlib
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunesemble.core.config.architecture import BertArchitecture, TransformersArchitecture
+from tunesemble.core.config.exported import Member, export_folder
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.encoder_files import (
     CONFIG,
@@ -36,6 +37,8 @@ class Source:
     revision: str | None
     # Each file's name, size and time of change, so that nothing is remembered of a file that has changed.
     stamps: tuple[tuple[str, int, int], ...] = field(repr=False)
+    # If the folder is an export.
+    member: Member | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -58,17 +61,34 @@ def find_pretrained(name: str) -> Pretrained:
     return read_pretrained(locate(name))
 
 
+def _place(name: str) -> Path:
+    return Path(json.loads(os.environ.get(ENCODER_PATHS, "{}")).get(name, name))
+
+
+def find_export(name: str) -> Path | None:
+    """Its folder, if the encoder of that name is an export."""
+    with _naming_damage(name):
+        return export_folder(_place(name).absolute())
+
+
 def locate(name: str, revision: str | None = None) -> Source:
     """Downloads the encoder if need be. `revision` is for the hub."""
-    place = Path(json.loads(os.environ.get(ENCODER_PATHS, "{}")).get(name, name))
+    place = _place(name)
     with _naming_damage(name):
+        if export := find_export(name):
+            member = Member.of(export)
+            return Source(name, export, None, _stamps(export, member.files), member)
         is_folder = place.is_dir()
         folder = place.absolute() if is_folder else _download(name, revision)
         for needed in [folder / CONFIG, *(weight_files(folder) or [folder / "model.safetensors"])]:
             if not needed.is_file():
                 raise InputError(f"The encoder {name!r} has no {needed.name}.")
-        stamps = tuple((f.name, f.stat().st_size, f.stat().st_ctime_ns) for f in encoder_files(folder))
+        stamps = _stamps(folder, encoder_files(folder))
     return Source(name, folder, None if is_folder else folder.name, stamps)
+
+
+def _stamps(folder: Path, files: list[Path]) -> tuple[tuple[str, int, int], ...]:
+    return tuple((f.relative_to(folder).as_posix(), f.stat().st_size, f.stat().st_ctime_ns) for f in files)
 
 
 @cache
@@ -85,6 +105,9 @@ def read_pretrained(source: Source) -> Pretrained:
     """An encoder that minBERT runs is read without torch or transformers."""
     name, folder = source.name, source.folder
     with _naming_damage(name):
+        if member := source.member:
+            member.read_weights()  # So that damage stops the command, and not each trial.
+            return Pretrained(source, member.architecture, member.read_tokenizer())
         config, stored = _read_config(name, folder), tensor_names(folder)
         architecture: BertArchitecture | TransformersArchitecture
         if _suits_minbert(config):

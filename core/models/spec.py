@@ -3,9 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
+from pydantic import Field
+
 from tunesemble.core.config.architecture import BertArchitecture, TransformersArchitecture
 from tunesemble.core.config.recipe import Recipe
-from tunesemble.core.config.recipe_rules import TFIDF, resolve
+from tunesemble.core.config.recipe_rules import TFIDF, pooling_of, resolve
 from tunesemble.core.config.schema import Section
 from tunesemble.core.config.task import Task
 from tunesemble.core.models.pretrained import Find, find_pretrained
@@ -37,6 +39,8 @@ class ModelSpec(Spec):
     architecture: BertArchitecture | TransformersArchitecture
     # The digest of the tokenizer, which names its file.
     tokenizer: str
+    # What `pooling: auto` means for the tasks that an export, as the encoder, was already tuned for.
+    poolings: dict[str, str] = Field(default_factory=dict)
 
     @classmethod
     def of(cls, recipe: Recipe, tasks: Mapping[str, Task], find: Find = find_pretrained) -> "ModelSpec":
@@ -44,12 +48,21 @@ class ModelSpec(Spec):
         pretrained = find(recipe.encoder)
         recipe = resolve(recipe, tasks, pretrained.architecture)
         trained = tuple(tasks[name] for name in recipe.tasks or ())
+        poolings = {}
+        if (member := pretrained.source.member) and recipe.pooling == "auto":
+            poolings = {
+                t.name: member.poolings[t.name] for t in trained if member.place(t, recipe) is not None
+            }
         return cls(
             recipe=recipe,
             architecture=pretrained.architecture,
             tasks=trained,
             tokenizer=pretrained.tokenizer_digest,
+            poolings=poolings,
         )
+
+    def pooling(self, task: Task) -> str:
+        return self.poolings.get(task.name) or pooling_of(task, self.recipe)
 
     @property
     def has_fixed_features(self) -> bool:

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunesemble.core.config.dimensions import Choices, Dimension
+from tunesemble.core.config.schema import Section
 from tunesemble.core.config.study import Study
 from tunesemble.core.config.study_file import FILE_KEYS
 from tunesemble.core.config.task import LATEST_DATA_RULES, DataRules
 from tunesemble.core.data.dataset import Dataset, TaskData
+from tunesemble.core.data.seen import checksum_of
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.folder import FORMAT, MANIFEST, StudyFolder
 from tunesemble.core.store.ownership import RESULT_FILES, is_study_record
@@ -17,6 +19,11 @@ from tunesemble.core.store.storage import Storage, canonical, file_name
 
 # What an interrupted creation may have left, always beside a lease.
 EARLY_ENTRIES = {"leases", "data", "sealed"}
+
+
+def inherited_file(checksum: str) -> str:
+    """The record of the rows that earlier models saw. It can grow, and the manifest commits each version."""
+    return f"data/seen-{checksum[:16]}.bin"
 
 
 def data_rules(storage: Storage) -> DataRules:
@@ -74,6 +81,8 @@ def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | N
                 return f"The {key} of task {name!r} has changed"
         for split, digest in data.fingerprint.items():
             if digest != folder.manifest["fingerprint"][name][split]:
+                if len(dataset.seen) and checksum_of(dataset.seen) != folder.manifest.get("seen"):
+                    return "The rows that earlier models saw, by --from or by an export, have changed"
                 return f"The data of task {name!r} has changed in its {split} split"
     return None
 
@@ -84,6 +93,7 @@ def set_up(
     dataset: Dataset,
     space: Mapping[str, Dimension] | None,
     encoders: Sequence[str] = (),
+    earlier: Section | None = None,
 ) -> tuple[StudyFolder, list[str]]:
     """The folder, now holding this study, and what differs from the last run. Needs the lease."""
     refuse_unusable(storage, study, dataset)
@@ -123,6 +133,12 @@ def set_up(
     facts = {name: describe_rows(data) for name, data in dataset.tasks.items()}
     if encoders:  # What `auto` stands for.
         manifest["encoders"] = list(encoders)
+    if earlier:
+        manifest["earlier"] = earlier.model_dump(mode="json")
+    if len(dataset.seen):
+        manifest["seen"] = checksum_of(dataset.seen)
+        if not storage.exists(file := inherited_file(manifest["seen"])):
+            storage.write(file, dataset.seen.tobytes())
     if space is not None:  # As searched, which for the default space the study does not say.
         manifest["space"] = {
             key: d.values if isinstance(d, Choices) else d.model_dump() for key, d in space.items()

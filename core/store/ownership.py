@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from tunesemble.core.config.exported import EXPORT_MANIFEST
 from tunesemble.core.store import format_1
 from tunesemble.core.store.storage import Damaged, Storage, StorageError, canonical
 
-EXPORT_MANIFEST = "export.json"
 WRITTEN = "written"
 RESULT_FOLDERS = ("export", "distilled", "refit", "predictions", "report")
 RESULT_FILES = ("ensemble.json", "summary.json", "distilled.json", "report.html")
@@ -22,6 +22,7 @@ RESULT_FILES = ("ensemble.json", "summary.json", "distilled.json", "report.html"
 _RECORD = re.compile(
     r"(study|retention|opened)\.json|mlflow\.db|(data|sealed)/\d+-\w+\.parquet|(leases|openings)/\d+\.json"
     rf"|(tokens|encoders|cache)/[0-9a-f]{{16}}/[^/]+|{WRITTEN}/\w+\.json"
+    r"|encoders/[0-9a-f]{16}/(members|tokens)/.+|data/seen-[0-9a-f]{16}\.bin"
     r"|trials/\d+/(\w+\.json|step-\d+\.(with-dev\.)?(json|safetensors|resume|dev-\d+\.parquet))"
 )
 # In place of a checksum. Nobody edits weights by hand, and reading them back from a bucket is slow.

@@ -19,7 +19,7 @@ class Proposal(Section):
     number: int
     # "manual" is a trial of the `train` command, and "baseline" a linear model that a search fits first.
     # The others count against the search's number of trials.
-    origin: Literal["manual", "baseline", "given", "sampled", "grid", "repeat"]
+    origin: Literal["manual", "baseline", "given", "earlier", "sampled", "grid", "repeat"]
     # The task that the sampler aimed at; None for the mean of all.
     turn: str | None = None
     # The dotted recipe keys that the search chose, as opposed to the fixed ones.

@@ -5,13 +5,14 @@ import hashlib
 from pydantic import ValidationError
 
 from tunesemble.core.config.architecture import BertArchitecture, TransformersArchitecture
+from tunesemble.core.config.exported import tokenizer_file
 from tunesemble.core.config.schema import Section
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.pretrained import Pretrained, Source, file_digests, locate, read_pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import MANIFEST, StudyFolder
 from tunesemble.core.store.storage import Damaged, Storage
-from tunesemble.core.store.token_store import read_tokenizer, store_tokens, tokenizer_file
+from tunesemble.core.store.token_store import read_tokenizer, store_tokens
 
 
 class EncoderChanged(InputError):

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from tunesemble.core.config.exported import tokenizer_file
 from tunesemble.core.data.kinds import label_array
 from tunesemble.core.data.tokens import Encoded, Ragged, Tokenizer, load_tokenizer
 from tunesemble.core.models.pretrained import Pretrained, find_pretrained
@@ -16,10 +17,6 @@ from tunesemble.core.store.folder import MANIFEST, StudyFolder
 from tunesemble.core.store.storage import Damaged, Storage
 
 SPLITS: tuple[Literal["train", "dev"], ...] = ("train", "dev")
-
-
-def tokenizer_file(digest: str) -> str:
-    return f"tokens/{digest}/tokenizer.json"
 
 
 def _tokens_file(folder: StudyFolder, digest: str, task: str, split: str) -> str:

@@ -15,7 +15,7 @@ from tunesemble.core.config.recipe_rules import has_fitted_head
 from tunesemble.core.data.tokens import Encoded, Sequences
 from tunesemble.core.models.inference import load_model, pool_all
 from tunesemble.core.models.linear import fit_cross_validated
-from tunesemble.core.models.model import Model, initial_weights, pooling_of
+from tunesemble.core.models.model import Model, initial_weights
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.cache import cached_arrays
 from tunesemble.core.store.folder import StudyFolder
@@ -101,5 +101,5 @@ class StartingPoint:
         recipe, task = self.spec.recipe, self.spec.tasks[place]
         # The study pins each encoder's files, so its name stands for its weights.
         inputs = [recipe.encoder, recipe.max_length, recipe.max_rows, task.is_pair and recipe.pairs]
-        key = hashlib.sha256(json.dumps([*inputs, pooling_of(task, recipe)]).encode()).hexdigest()[:16]
+        key = hashlib.sha256(json.dumps([*inputs, self.spec.pooling(task)]).encode()).hexdigest()[:16]
         return cached_arrays(self.folder.storage, f"{key}/{self.folder.place(task.name)}-{kind}", make)

@@ -17,6 +17,7 @@ from tunesemble.core.config.study_file import Changes, parse_changes
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.hardware import best_device
 from tunesemble.core.models.model import initial_weights
+from tunesemble.core.models.pretrained import find_export
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.scores import Estimate
 from tunesemble.core.store.folder import StudyFolder
@@ -28,6 +29,7 @@ from tunesemble.core.training.trainer import Trainer
 from tunesemble.ensembling.export.baselines import Baseline, Baselines
 from tunesemble.ensembling.export.distillation import DISTILLED, Distillation, TaskDistillation, TeacherScores
 from tunesemble.ensembling.export.scoring import holdout_scores, predictor_digest
+from tunesemble.ensembling.export.seen_rows import inherited_by, seen_by_export
 from tunesemble.ensembling.export.serving import Export
 from tunesemble.ensembling.export.writing import Finisher, store_model, write_export
 from tunesemble.ensembling.records import Choice, TaskChoice, choice_digest
@@ -49,6 +51,12 @@ def student_spec(folder: StudyFolder, teacher: Export, changes: Changes) -> Mode
     recipe = folder.study.fixed.with_values(values)
     if not recipe.epochs:
         raise InputError("A student needs training steps. Add --set recipe.epochs=3.")
+    export = find_export(recipe.encoder)
+    if export and not np.isin(seen_by_export(export), inherited_by(folder)).all():
+        raise InputError(
+            f"A student cannot start from {recipe.encoder}: it may have seen this study's dev and holdout "
+            "rows. Only an export that the study itself started from will do."
+        )
     return ModelSpec.of(
         recipe,
         {name: folder.tasks[name] for name in teacher.tasks},

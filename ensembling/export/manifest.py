@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tunesemble.core.config.exported import EXPORT_MANIFEST
 from tunesemble.core.store.folder import refuse_newer_format
-from tunesemble.core.store.ownership import EXPORT_MANIFEST, checksums
+from tunesemble.core.store.ownership import checksums
 from tunesemble.core.store.storage import Damaged, Storage
 
 _ADVICE = "Restore it, or export again."

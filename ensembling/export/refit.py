@@ -44,7 +44,13 @@ def refit(
         digest = choice_digest(tasks, {name: member.sha256 for name, member in members.items()})
         choice = Choice[TaskChoice](digest=digest, tasks=tasks)
         return write_export(
-            folder, REFIT, choice, members, lambda member, task: predictions[task][member], finish
+            folder,
+            REFIT,
+            choice,
+            members,
+            lambda member, task: predictions[task][member],
+            finish,
+            learnt_holdout=True,
         )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
+from tunesemble.core.config.exported import EXPORT_MANIFEST, member_file, tokenizer_file
 from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
@@ -22,11 +23,9 @@ from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.reliability import confidences
-from tunesemble.core.store.ownership import EXPORT_MANIFEST
 from tunesemble.core.store.pinned import PinnedStorage
 from tunesemble.core.store.storage import Storage, canonical
 from tunesemble.core.store.stored_model import StoredModel
-from tunesemble.core.store.token_store import tokenizer_file
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
 from tunesemble.ensembling.export.manifest import read_manifest
@@ -34,10 +33,6 @@ from tunesemble.ensembling.scores import compared, scored
 
 # A file, a DataFrame, or a list or Series of texts or of pairs of texts.
 type Data = Source | pd.Series | Sequence[str] | Sequence[Sequence[str]]
-
-
-def member_file(name: str) -> str:
-    return f"members/{name}.safetensors"
 
 
 class Export:

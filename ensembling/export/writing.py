@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tunesemble.core.config.exported import SEEN, member_file, tokenizer_file
 from tunesemble.core.errors import RunError
 from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.store.folder import FORMAT, StudyFolder
@@ -14,11 +15,12 @@ from tunesemble.core.store.ownership import rewriting
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.storage import Damaged, Storage, StorageError
 from tunesemble.core.store.stored_model import StoredModel
-from tunesemble.core.store.token_store import read_tokenizer, tokenizer_file
+from tunesemble.core.store.token_store import read_tokenizer
 from tunesemble.core.training.retraining import with_dev
 from tunesemble.ensembling.export.committee import member_predictions
 from tunesemble.ensembling.export.manifest import write_manifest
-from tunesemble.ensembling.export.serving import Export, member_file
+from tunesemble.ensembling.export.seen_rows import may_be_chosen_on_holdout, seen_by_study
+from tunesemble.ensembling.export.serving import Export
 from tunesemble.ensembling.records import Choice, Selection
 
 # In probability, or in standard deviations of the label. They leave room for other hardware's rounding.
@@ -63,6 +65,7 @@ def write_export(
     recorded: Recorded,
     finish: Finisher,
     learnt_dev: Sequence[str] = (),
+    learnt_holdout: bool = False,
 ) -> Export:
     """An export that was there before stays until the new one has passed."""
     manifest = {
@@ -86,6 +89,8 @@ def write_export(
         draft = Storage(path)
         for member, model in members.items():
             store_model(draft, member, model.spec, model.read_weights(), model.storage)
+        with_holdout = learnt_holdout or may_be_chosen_on_holdout(folder, choice.digest)
+        draft.write(SEEN, seen_by_study(folder, with_holdout).tobytes())
         write_manifest(path, manifest)
         _prove(Export(path), folder, recorded)
         finish(path)

@@ -16,7 +16,7 @@ from tunesemble.reports.html.blocks import (
 )
 from tunesemble.reports.html.confidence import confidence_panel
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
-from tunesemble.reports.row_notes import time_notes
+from tunesemble.reports.row_notes import split_notes
 from tunesemble.reports.summary import trust_facts
 from tunesemble.reports.trust import judge
 
@@ -92,7 +92,7 @@ def data_tables(facts: dict[str, Any]) -> list[Block]:
         "texts with more than one label. Near copies are dev and holdout rows much like a training row."
         + ("" if overlaps else " No example was in two of a task's files.")
         + ("" if dropped else " No row was dropped.")
-        + "".join(f" {name}: {line}." for name, task in facts.items() for line in time_notes(task))
+        + "".join(f" {name}: {line}." for name, task in facts.items() for line in split_notes(task))
     )
     return [
         Table("rows", "Rows", pd.DataFrame(rows), note),

@@ -272,6 +272,8 @@ class MlflowRecord:
             key: _text(self.folder.manifest["study"][key]) for key in ("tasks", "recipe", "space", "search")
         }
         tags["folder"] = storage.url()
+        if earlier := self.folder.manifest.get("earlier"):
+            tags["from"] = f"{earlier['name']} ({earlier['id']})"
         mark = f"{status} {ended} {exported} {zlib.crc32(json.dumps(tags).encode())}"
         if run.mark == mark or run.deleted:
             return

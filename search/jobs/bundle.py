@@ -12,8 +12,8 @@ from tunesemble.core.config.study import Study
 from tunesemble.core.config.study_file import FILE_KEYS
 from tunesemble.core.data.files import open_bytes
 from tunesemble.core.errors import InputError
-from tunesemble.core.models.encoder_files import encoder_files
-from tunesemble.search.jobs.entry import ENCODER_INDEX, PIECE, STUDY
+from tunesemble.core.models.pretrained import locate
+from tunesemble.search.jobs.entry import EARLIER, ENCODER_INDEX, PIECE, STUDY
 
 # Ray's dashboard takes at most 100 MiB in one request.
 PIECE_BYTES = 64 * 2**20
@@ -25,7 +25,10 @@ def may_hold_secret(url: str) -> bool:
 
 
 def pack(study: Study, frames: Mapping[str, Any], encoders: Iterable[str], scratch: Path) -> list[Path]:
-    """Returns a folder for each piece. Files in a bucket and encoders on the hub are left to the cluster."""
+    """Returns a folder for each piece. Files in a bucket and encoders on the hub are left to the cluster.
+
+    What `--from` gave goes along, if it has been put in `scratch / EARLIER`.
+    """
     contents, settings = scratch / "contents", study.model_dump(mode="json")
     contents.mkdir()
     sent: dict[str, str] = {}
@@ -44,9 +47,12 @@ def pack(study: Study, frames: Mapping[str, Any], encoders: Iterable[str], scrat
     # The hub's cache is made of links.
     with tarfile.open(archive, "w:gz", compresslevel=1, dereference=True) as tar:
         tar.add(contents, ".")
+        if (scratch / EARLIER).is_dir():
+            tar.add(scratch / EARLIER, EARLIER)
         for name, folder in folders.items():
-            for file in encoder_files(Path(name)):
-                tar.add(file, f"{folder}/{file.name}")
+            source = locate(name)
+            for file, _, _ in source.stamps:
+                tar.add(source.folder / file, f"{folder}/{file}")
     return _cut(archive)
 
 

@@ -16,6 +16,7 @@ from tunesemble.search.job_record import RECORD_PATH, record_job_error, update_j
 
 PIECE = "tunesemble_piece_{}"
 STUDY = "study.json"
+EARLIER = "earlier"
 ENCODER_INDEX = "encoders.json"
 OFFER_SECONDS = 6 * 3600
 
@@ -42,6 +43,8 @@ def run(pieces: str, *options: str) -> int:
         unpack(int(pieces), bundle)
         folders = json.loads((bundle / ENCODER_INDEX).read_text())
         encoder_paths = {encoder: str(bundle / folder) for encoder, folder in folders.items()}
+        if (bundle / EARLIER).is_dir():
+            options = (*options, f"--from={bundle / EARLIER}")
         # Ray signals every process of a job. This one stays to clean up.
         signal.signal(signal.SIGTERM, lambda *_: None)
         return subprocess.call(

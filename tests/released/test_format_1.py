@@ -12,6 +12,7 @@ import tunesemble
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.pretrained import ENCODER_PATHS
 from tunesemble.core.store.folder import StudyFolder
+from tunesemble.pipeline import Plan
 from tunesemble.reports.tracking.tracker import import_mlflow
 
 TASKS = ("topic", "match", "score")
@@ -91,6 +92,24 @@ def test_the_study_reports_and_exports_without_opening_the_holdout_again(old):
     assert (summary["digest"], summary["holdout_openings"]) == (released["digest"], 2)
     for name, task in released["tasks"].items():
         assert summary["tasks"][name]["holdout"]["score"] == pytest.approx(task["holdout"]["score"])
+
+
+@pytest.mark.slow
+def test_a_new_study_follows_the_folder_but_needs_the_export_made_again(old):
+    def plan(encoder, earlier=None):
+        changes = {"tasks.topic.missing": [], "tasks.match": None, "tasks.score": None, "space": None}
+        return Plan(old / "study.yaml", old / "new", changes | {"recipe.encoder": encoder}, earlier)
+
+    with (old / "topic.csv").open("a") as file:
+        file.writelines(f"new {n},{('food', 'sport')[n % 2]}\n" for n in range(40))
+    with pytest.raises(InputError, match="kept no record of the rows"):
+        plan(str(old / "study/export"))
+    followed = plan("random-encoder", old / "study")
+    assert followed.space.earlier_points()
+    tunesemble.export(old / "study", holdout=False)
+    used = pd.concat(pd.read_parquet(file) for file in old.glob("study/data/0-*.parquet"))["text_a"]
+    for data in (each.dataset.tasks["topic"] for each in (followed, plan(str(old / "study/export")))):
+        assert not {*data.dev["text_a"], *data.holdout["text_a"]} & set(used)
 
 
 @pytest.mark.slow

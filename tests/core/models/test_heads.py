@@ -126,3 +126,16 @@ def test_scores_are_learnt_standardised_and_predicted_in_label_units():
     output = head(POOLED, NO_DROPOUT)
     assert_close(head.loss(output, targets(head, [125.0, 75.0])), [4, 1])
     assert_close(head.predict(output), [105, 65])
+
+
+def test_labels_keep_their_logits_by_name_and_a_new_one_starts_at_its_share():
+    def head(**shares):
+        columns = {"name": "t", "kind": "multilabel", "metric": "macro_f1", "text": ("a",), "label": "b"}
+        return build_head(Task(**columns, classes=tuple(shares), shares=tuple(shares.values())), Recipe(), 4)
+
+    old, new = head(a=0.1, b=0.5, c=0.3), head(c=0.05, d=0.2, a=0.4)
+    weights, pooled = {"dense.weight": torch.randn(3, 4), "dense.bias": torch.randn(3)}, torch.randn(1, 5, 4)
+    old.load_state_dict(weights)
+    new.load_state_dict(new.inherit(old.task, weights))
+    before, after = (each.predict(each(pooled, NO_DROPOUT)) for each in (old, new))
+    torch.testing.assert_close(after, torch.stack([before[:, 2], torch.full((5,), 0.2), before[:, 0]], 1))

@@ -1,0 +1,96 @@
+"""The files of an export, and the member that stands for it when it is a recipe's encoder."""
+
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter
+
+from tunesemble.core.config.architecture import BertArchitecture, TransformersArchitecture
+from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.recipe_rules import pooling_of
+from tunesemble.core.config.task import Task
+from tunesemble.core.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+EXPORT_MANIFEST = "export.json"
+SEEN = "seen.bin"
+
+
+def member_file(name: str) -> str:
+    return f"members/{name}.safetensors"
+
+
+def tokenizer_file(digest: str) -> str:
+    return f"tokens/{digest}/tokenizer.json"
+
+
+def export_folder(place: Path) -> Path | None:
+    """A study folder stands for its export."""
+    return next((each for each in (place, place / "export") if (each / EXPORT_MANIFEST).is_file()), None)
+
+
+@dataclass(frozen=True)
+class Member:
+    folder: Path
+    name: str
+    sha256: str
+    recipe: Recipe
+    tasks: tuple[Task, ...]
+    poolings: dict[str, str]
+    architecture: BertArchitecture | TransformersArchitecture
+    tokenizer: str
+
+    @classmethod
+    def of(cls, folder: Path) -> "Member":
+        """The fine-tuned member with most weight over all tasks, or failing that a frozen one."""
+        manifest = json.loads((folder / EXPORT_MANIFEST).read_bytes())
+        weights: Counter[str] = Counter()
+        for task in manifest["tasks"].values():
+            weights.update(dict(zip(task["members"], task["combiner"]["blend"]["coefficients"], strict=True)))
+        specs = {name: m["spec"] for name, m in manifest["members"].items() if "architecture" in m["spec"]}
+        if not specs:
+            raise InputError(f"{folder} has only TF-IDF models, so it cannot be an encoder.")
+        name = max(specs, key=lambda name: (not specs[name]["recipe"]["frozen"], weights[name], name))
+        spec = specs[name]
+        recipe, tasks = Recipe.model_validate(spec["recipe"]), tuple(map(Task.model_validate, spec["tasks"]))
+        poolings = {task.name: pooling_of(task, recipe) for task in tasks} | spec.get("poolings", {})
+        shape = spec["architecture"] | {"pooler": "pooler" in poolings.values()}  # It is stored only if used.
+        architecture: Any = TypeAdapter(BertArchitecture | TransformersArchitecture).validate_python(shape)
+        sha256 = manifest["members"][name]["sha256"]
+        return cls(folder, name, sha256, recipe, tasks, poolings, architecture, spec["tokenizer"])
+
+    @property
+    def files(self) -> list[Path]:
+        """All that a copy needs, to serve as an encoder."""
+        names = (EXPORT_MANIFEST, SEEN, member_file(self.name), tokenizer_file(self.tokenizer))
+        return [self.folder / name for name in names]
+
+    def place(self, task: Task, recipe: Recipe) -> int | None:
+        """Of its task of that name, if that has the same kind of input."""
+        for place, own in enumerate(self.tasks):
+            if (own.name, own.is_pair) == (task.name, task.is_pair):
+                return place if not task.is_pair or recipe.pairs == self.recipe.pairs else None
+        return None
+
+    def read_tokenizer(self) -> str:
+        return self._read(tokenizer_file(self.tokenizer), self.tokenizer).decode()
+
+    def read_weights(self) -> bytes:
+        return self._read(member_file(self.name), self.sha256)
+
+    def tensors(self) -> "dict[str, Tensor]":
+        from safetensors.torch import load
+
+        return {name: value.float() for name, value in load(self.read_weights()).items()}
+
+    def _read(self, file: str, checksum: str) -> bytes:
+        data = (self.folder / file).read_bytes()
+        if not hashlib.sha256(data).hexdigest().startswith(checksum):
+            raise InputError(f"{self.folder / file} is damaged: it does not match its checksum.")
+        return data
