@@ -21,7 +21,7 @@ AUTOGLUON_PYTHON ?= 3.13
 # Without cached bytecode, each of a search's processes would spend most of its start compiling libraries.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-quick bench bench-suite lint format constraints
+.PHONY: install demo test test-quick check-deploy check-hosts bench bench-suite lint format constraints
 
 install: $(VENV)/linked $(VENV)/compiled
 
@@ -33,6 +33,22 @@ test: install
 
 test-quick: install
 	$(PYTEST) -m 'not slow'
+
+# The AWS launcher against an imitation of AWS, and the deployment files against their schemas.
+check-deploy: export PYTHONPATH := $(CURDIR)/build/deploy-tools
+check-deploy: install build/deploy-tools/installed
+	$(BIN)/python build/deploy-tools/bin/cfn-lint deploy/aws.yaml
+	$(BIN)/python tests/deploy/kubernetes_schema.py
+	$(BIN)/python tests/deploy/aws_launcher.py
+
+build/deploy-tools/installed: constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) --target $(@D) 'moto[cloudformation,ec2]' flask flask-cors cfn-lint kubernetes-validate
+	touch $@
+
+# A search across hosts that fail. Needs Linux with user namespaces, iproute2, and about five minutes.
+check-hosts: install
+	.ci/install-s3-server
+	$(BIN)/python tests/deploy/multi_host.py
 
 # Needs the course's files in examples/data, and about 35 minutes of a quiet machine.
 bench: install build/peer/bin/python

@@ -1,5 +1,5 @@
 # A CPU head with GPU workers that come and go with the trials, on AWS. See docs/clusters.md.
-# Fill in each YOUR-..., then: ray up cluster.yaml
+# Create the stack in deploy/aws.yaml under this cluster_name, fill in each YOUR-..., then: ray up cluster.yaml
 cluster_name: tunesemble
 auth_mode: token
 max_workers: 8
@@ -17,14 +17,15 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}  # It runs the driver and the export, but no trials.
+    resources: {CPU: 0}  # It runs the driver, but no trials.
     node_config:
       InstanceType: m6i.2xlarge
       # An Ubuntu image of this region with NVIDIA's driver, such as AWS's Deep Learning Base AMI.
       ImageId: &image YOUR-IMAGE-ID
-      # It must allow all traffic within the group, and SSH from your own address alone.
-      # Without one, Ray makes a group that opens SSH to everyone.
+      # The stack's output. Without one, Ray makes a group that opens SSH to everyone.
       SecurityGroupIds: &groups [YOUR-SECURITY-GROUP-ID]
+      # Ray's own role would reach every bucket and machine, yet could not give the workers theirs.
+      IamInstanceProfile: {Name: tunesemble-head}
       MetadataOptions: &metadata {HttpTokens: required}
       BlockDeviceMappings: &disks
         - DeviceName: /dev/sda1
@@ -39,8 +40,7 @@ available_node_types:
       SecurityGroupIds: *groups
       MetadataOptions: *metadata
       BlockDeviceMappings: *disks
-      # Ray makes this profile for the head. It reaches every bucket, so give the workers a narrower one.
-      IamInstanceProfile: {Name: ray-autoscaler-v1}
+      IamInstanceProfile: {Name: tunesemble-worker}
       # A trial on a reclaimed node goes on from its last checkpoint. Remove this for on-demand nodes.
       InstanceMarketOptions: {MarketType: spot}
 
@@ -52,7 +52,8 @@ file_mounts:
 
 initialization_commands: []
 setup_commands:
-  - sudo apt-get update && sudo apt-get install --yes python3-venv
+  # A new Ubuntu machine updates itself, and holds the lock meanwhile.
+  - sudo apt-get update; sudo apt-get -o DPkg::Lock::Timeout=600 install --yes python3-venv
   - test -x ~/uv/bin/uv || (python3 -m venv ~/uv && ~/uv/bin/pip install uv==0.14.0)
   - test -x ~/venv/bin/python || (cd ~/tunesemble-setup && ~/uv/bin/uv venv --python "$(cat .python-version)" ~/venv)
   - >-
