@@ -15,6 +15,7 @@ from safetensors.torch import save
 
 from tunesemble.core.errors import Diverged, InputError, RunError
 from tunesemble.core.label_thresholds import checkpoint_score
+from tunesemble.core.hardware import is_broken
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.models.spec import ModelSpec, TfidfSpec
@@ -46,8 +47,8 @@ def run_trial(
 ) -> Generator[Checkpoint, None, None]:
     """Yields each checkpoint once it is stored, and records how the trial ended.
 
-    At the deadline it makes a last checkpoint and stays unfinished. So it does if the storage fails or
-    the encoder has changed, which is raised: the trial is not to blame, and can go on later. After an
+    At the deadline it makes a last checkpoint and stays unfinished. So it does if the storage or the GPU
+    fails or the encoder has changed, which is raised: the trial can go on later, in another process. After an
     error that may pass, it tries again from its last checkpoint.
     """
     failures = 0
@@ -64,6 +65,8 @@ def run_trial(
             return
         except Exception as error:
             where = keep_traceback(folder, number, traceback.format_exc())
+            if is_broken(device):
+                raise RunError(f"The GPU failed ({_cause(error)}). Run again to go on. {where}") from None
             if failures == len(RETRY_SECONDS):
                 folder.end_trial(number, Outcome(state="failed", reason=f"{_cause(error)}. {where}"))
                 return

@@ -81,9 +81,16 @@ def _patience() -> float:
 
 def until_nodes_are_gone(cpus: int, gpus: float, tell: Tell) -> RunError:
     """Blocks while a search has a node to run on, or may hope for one. Tune itself would wait for ever."""
-    lost = None
+    lost, known = None, {node.id: node for node in live_nodes()}
     while True:
-        lack = shortfall(live_nodes(), cpus, gpus)
+        nodes = {node.id: node for node in live_nodes()}
+        for key in known.keys() ^ nodes.keys():
+            tell(
+                Note(
+                    text=f"The node {(known | nodes)[key].address} has {'joined' if key in nodes else 'left'}."
+                )
+            )
+        known, lack = nodes, shortfall(list(nodes.values()), cpus, gpus)
         if lack and not lost:
             tell(Note(text=f"No node has {describe(cpus, gpus)} any more. Waiting for one to join."))
         lost = (lost or time.time()) if lack else None

@@ -31,6 +31,7 @@ def _node(entry: dict[str, Any]) -> Node:
         gpus=has.get("GPU", 0),
         memory=has.get("memory", 0),  # Unlike the kernel's figure, this respects a container's limit.
         id=entry["NodeID"],
+        address=entry["NodeManagerAddress"],
         has_cards=any(key.startswith("accelerator_type:") for key in has),
     )
 

@@ -32,6 +32,7 @@ class Node:
     # Of its smallest GPU; None where Ray's GPUs are only logical or their size is unknown.
     gpu_memory: float | None = None
     id: str = ""
+    address: str = ""
     # Whether Ray found real GPUs there.
     has_cards: bool = False
 

@@ -32,6 +32,7 @@ from tunesemble.search import budget
 from tunesemble.search.proposer import has_work
 from tunesemble.search.space import Space
 from tunesemble.search.tune.tuning import ATTEMPTS, Pruner
+from tunesemble.search.tune.worker import Worker
 
 # With every kind of state that a resume has to carry.
 STATEFUL = {"smart.lambda": 1, "bregman.ratio": 0.1, "task_weighting": "dynamic", "schedule": "plateau"}
@@ -197,6 +198,20 @@ def test_passing_errors_cost_a_trial_nothing_but_time(folder, begun, monkeypatch
     assert essence(folder.trial(0)) == essence(begun[1])
     assert waits == waited
     assert ["in flaky" in path.read_text() for path in files(folder, "error-*.txt")] == [True] * 3
+
+
+def test_a_gpu_fault_ends_the_worker_and_not_the_trial(folder, monkeypatch):
+    """Tune never reuses an actor whose step has raised, and the dispatcher then tries the trial again."""
+
+    def fault(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(trial_module, "_attempt", fault)
+    monkeypatch.setattr(torch.cuda, "synchronize", fault)
+    worker = SimpleNamespace(checkpoints=run_trial(folder, 0, torch.device("cuda")))
+    with pytest.raises(RunError, match=r"The GPU failed .*illegal memory access"):
+        Worker.step(worker)
+    assert folder.trial(0).state == "unfinished" and len(files(folder, "error-*.txt")) == 1
 
 
 def test_a_trial_with_no_time_to_wait_for_memory_stays_unfinished(folder, monkeypatch, waits):
