@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import save
 
 from tunesemble.core.errors import Diverged, InputError, RunError
-from tunesemble.core.label_thresholds import checkpoint_score
 from tunesemble.core.hardware import is_broken
+from tunesemble.core.label_thresholds import checkpoint_score
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.models.spec import ModelSpec, TfidfSpec

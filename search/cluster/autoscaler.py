@@ -85,11 +85,8 @@ def until_nodes_are_gone(cpus: int, gpus: float, tell: Tell) -> RunError:
     while True:
         nodes = {node.id: node for node in live_nodes()}
         for key in known.keys() ^ nodes.keys():
-            tell(
-                Note(
-                    text=f"The node {(known | nodes)[key].address} has {'joined' if key in nodes else 'left'}."
-                )
-            )
+            change = "joined" if key in nodes else "left"
+            tell(Note(text=f"The node {(known | nodes)[key].address} has {change}."))
         known, lack = nodes, shortfall(list(nodes.values()), cpus, gpus)
         if lack and not lost:
             tell(Note(text=f"No node has {describe(cpus, gpus)} any more. Waiting for one to join."))
