@@ -15,7 +15,7 @@ STEP = 0.125
 CUTS = np.arange(-12, 8 + STEP, STEP)  # in log odds
 SLOPES = np.array([0.0, 0.25, 0.5, 0.75, 1.0])  # from one cut for all, to one in proportion to the share
 # A label's cut is its mean under weights of exp(EVIDENCE x rows gained), times a Gaussian around the line.
-EVIDENCE, SPREAD = 0.5, 1.0
+EVIDENCE, SPREAD = 1.0, 1.0
 FOLDS = 5
 EDGE = 1e-7  # keeps log odds finite
 

@@ -22,8 +22,8 @@ FILES = [
     if path.is_file() and not {"data", "__pycache__"} & {*path.relative_to(EXAMPLES).parts}
 ]
 STUDIES = [path for path in FILES if path.suffix == ".yaml"]
-# Each has a test of its own, here or in test_notebook.py or test_plugins.py.
-OTHERS = ["make_sample.py", "notebook.ipynb"]
+# Each has a test of its own, here or in a test file beside this one.
+OTHERS = ["make_sample.py", "multilabel.py", "notebook.ipynb"]
 
 
 def test_every_example_is_of_a_kind_that_is_checked_here():

@@ -11,7 +11,7 @@ from tunesemble.core.config.task import JOINER, Task
 from tunesemble.core.data.kinds.base import LabelReader, refuse_constant, refuse_too_many
 from tunesemble.core.data.kinds.cells import flags_as_lists, listed_names, names_in
 from tunesemble.core.data.labels import class_key, name_classes, refuse_other_labels
-from tunesemble.core.data.missing import ALSO_WORDS, MARKS, WRITTEN_BY_PROGRAMS
+from tunesemble.core.data.missing import ALSO_WORDS, MARKS, SENTINELS, WRITTEN_BY_PROGRAMS
 from tunesemble.core.data.multilabel import find_separator
 from tunesemble.core.data.tables import locate
 from tunesemble.core.errors import InputError
@@ -39,9 +39,9 @@ class LabelSets(LabelReader):
             blank_is_missing = "[]" in lists
         missing = task.missing
         if missing is None:
-            missing = tuple(sorted(WRITTEN_BY_PROGRAMS | ({""} if blank_is_missing else set())))
-            _refuse_marks(written, missing, name)
-        elif blank_is_missing:
+            _refuse_marks(written, WRITTEN_BY_PROGRAMS, name)
+            missing = tuple(sorted(MARKS - ALSO_WORDS - SENTINELS))
+        if blank_is_missing:
             missing = tuple(sorted({"", *missing}))
         separator = task.separator or find_separator([cell for cell in cells if cell not in lists])
         return task.model_copy(update={"missing": missing, "separator": separator})
@@ -84,11 +84,11 @@ class LabelSets(LabelReader):
         return task.model_copy(update={"classes": classes, "shares": shares})
 
     def by_class(self, rows: pd.DataFrame) -> pd.DataFrame:
-        each = rows.assign(label=rows["label"].str.split(JOINER, regex=False)).explode("label")
-        return each[each["label"] != ""]
+        """A row with no labels is of the class "", so that splits spread those too."""
+        return rows.assign(label=rows["label"].str.split(JOINER, regex=False)).explode("label")
 
     def refuse_other_labels(self, rows: pd.DataFrame, known: Collection[str], task: Task, name: str) -> None:
-        each = self.by_class(rows[["label"]])
+        each = self.by_class(rows.loc[rows["label"] != "", ["label"]])
         refuse_other_labels(each.assign(written=each["label"]), list(known), name, keep_commas=True)
 
     def encode(self, parsed: pd.Series, task: Task) -> pd.Series:
@@ -121,10 +121,10 @@ class LabelSets(LabelReader):
 
     def facts(self, encoded: dict[str, pd.Series], task: Task) -> dict[str, dict]:
         counts = {role: self.to_array(labels, task).sum(0).tolist() for role, labels in encoded.items()}
-        return {
-            "balance": {role: dict(zip(task.classes, n, strict=True)) for role, n in counts.items()},
-            "empty_sets": {role: int((labels == "").sum()) for role, labels in encoded.items()},
-        }
+        facts = {"balance": {role: dict(zip(task.classes, n, strict=True)) for role, n in counts.items()}}
+        if "" not in (task.missing or ()):  # These may be blanks that were never labelled.
+            facts["empty_sets"] = {role: int((labels == "").sum()) for role, labels in encoded.items()}
+        return facts
 
 
 def joined_labels(task: Task, flags: np.ndarray) -> pd.Series:
