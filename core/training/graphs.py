@@ -52,7 +52,7 @@ class CudaCapture:
 
 
 def default_capture(device: torch.device) -> Capture | None:
-    return CudaCapture(device) if device.type == "cuda" and os.environ.get(SWITCH) != "0" else None
+    return CudaCapture(device) if device.type == "cuda" and os.environ.get(SWITCH) == "1" else None
 
 
 @dataclass
