@@ -320,7 +320,7 @@ def report(folder: Location) -> str:
     from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.html.page import write_report
 
-    return write_report(StudyFolder(folder))
+    return write_report(StudyFolder(folder).with_plugins())
 
 
 @refuses_windows
@@ -340,7 +340,7 @@ def status(folder: Location) -> dict[str, Any]:
     from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.status import study_status
 
-    return study_status(StudyFolder(folder))
+    return study_status(StudyFolder(folder).with_plugins())
 
 
 @refuses_windows
@@ -359,7 +359,7 @@ def tables(folder: Location) -> Tables:
     from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.tables import study_tables
 
-    return study_tables(StudyFolder(folder))
+    return study_tables(StudyFolder(folder).with_plugins())
 
 
 @refuses_windows
@@ -377,17 +377,18 @@ def ui(folder: Location, *, port: int = 5000, browser: bool = False) -> None:
     from tunesemble.core.store.folder import StudyFolder
     from tunesemble.reports.tracking.ui import serve_ui
 
-    serve_ui(StudyFolder(folder), port, browser)
+    serve_ui(StudyFolder(folder).with_plugins(), port, browser)
 
 
 @refuses_windows
-def load(export: Location) -> Export:
+def load(export: Location, *, trust_code: bool = False) -> Export:
     """Open an exported ensemble. It keeps working when the study is exported again.
 
     Each member is read into memory at its first use. An export in a bucket is downloaded now.
 
     Args:
         export: An export's folder, or a study folder, which stands for its export.
+        trust_code: Whether to run the plugins that the export carries, if it needs any.
 
     Returns:
         An `Export`, with `predict`, `stream` and `evaluate`.
@@ -398,7 +399,7 @@ def load(export: Location) -> Export:
     """
     from tunesemble.ensembling.export.serving import Export
 
-    return Export(export, download=True)
+    return Export(export, download=True, trust_code=trust_code)
 
 
 @refuses_windows
@@ -410,6 +411,7 @@ def predict(
     out: Location | None = None,
     submission: str | None = None,
     abstain_below: float = 0.0,
+    trust_code: bool = False,
     encoding: str = "utf-8",
     header: bool | None = None,
     quotes: bool | None = None,
@@ -427,6 +429,7 @@ def predict(
             get a leading apostrophe.
         submission: "sst", "para" or "sts", to write the CS224N format instead.
         abstain_below: For classes: `prediction` is blank where the predicted class's probability is lower.
+        trust_code: Whether to run the plugins that the export carries, if it needs any.
         encoding: The encoding of a text file.
         header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so on.
             By default the reader decides.
@@ -445,12 +448,13 @@ def predict(
     from tunesemble.ensembling.export.serving import Export
     from tunesemble.predicting import predict_to_file
 
+    model = Export(export, trust_code=trust_code)
     if out is None and submission is None:
-        return Export(export).predict(
+        return model.predict(
             data, task, encoding, abstain_below=abstain_below, header=header, quotes=quotes, sheet=sheet
         )
     predict_to_file(
-        Export(export),
+        model,
         data,
         task,
         out or "-",
@@ -469,6 +473,7 @@ def evaluate(
     task: str | None = None,
     *,
     against: Location | None = None,
+    trust_code: bool = False,
     encoding: str = "utf-8",
     header: bool | None = None,
     quotes: bool | None = None,
@@ -481,6 +486,7 @@ def evaluate(
         data: A file or a DataFrame with the task's text and label columns.
         task: The task's name. It may be left out if there is only one.
         against: Another export, to compare with row by row.
+        trust_code: Whether to run the plugins that either export carries, if it needs any.
         encoding: The encoding of a text file.
         header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so on.
             By default the reader decides.
@@ -497,6 +503,8 @@ def evaluate(
     """
     from tunesemble.ensembling.export.serving import Export
 
-    return Export(export).evaluate(
-        data, task, Export(against) if against else None, encoding, header=header, quotes=quotes, sheet=sheet
+    model, rival = (
+        Export(export, trust_code=trust_code),
+        Export(against, trust_code=trust_code) if against else None,
     )
+    return model.evaluate(data, task, rival, encoding, header=header, quotes=quotes, sheet=sheet)

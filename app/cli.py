@@ -26,6 +26,7 @@ from tunesemble.cli_options import (
     Sheet,
     Study,
     Task,
+    TrustCode,
 )
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.garbage import collect_rarely
@@ -171,6 +172,7 @@ def predict(
     abstain_below: Annotated[
         float, typer.Option(metavar="P", help="Leave a prediction blank if its probability is under P.")
     ] = 0.0,
+    trust_code: TrustCode = False,
     encoding: Encoding = "utf-8",
     header: Header = None,
     quotes: Quotes = None,
@@ -184,6 +186,7 @@ def predict(
         out=out,
         submission=submission,
         abstain_below=abstain_below,
+        trust_code=trust_code,
         encoding=encoding,
         header=header,
         quotes=quotes,
@@ -199,6 +202,7 @@ def evaluate(
     against: Annotated[
         str | None, typer.Option(metavar="EXPORT", help="Compare with this export, row by row.")
     ] = None,
+    trust_code: TrustCode = False,
     encoding: Encoding = "utf-8",
     header: Header = None,
     quotes: Quotes = None,
@@ -208,7 +212,15 @@ def evaluate(
     """Score an export on a labelled file, with a 95% interval."""
     _print(
         api.evaluate(
-            export, file, task, against=against, encoding=encoding, header=header, quotes=quotes, sheet=sheet
+            export,
+            file,
+            task,
+            against=against,
+            trust_code=trust_code,
+            encoding=encoding,
+            header=header,
+            quotes=quotes,
+            sheet=sheet,
         ),
         as_json,
         "evaluation",

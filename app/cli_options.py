@@ -26,6 +26,7 @@ Quotes = Annotated[
     bool | None, typer.Option("--quotes/--no-quotes", help="Whether double quotes enclose values.")
 ]
 Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Run the plugins that the export carries.")]
 Holdout = Annotated[
     bool, typer.Option(help="--no-holdout leaves the holdout sealed while you are still iterating.")
 ]

@@ -7,6 +7,7 @@ from tunesemble.core.config.exported import EXPORT_MANIFEST, SEEN
 from tunesemble.core.config.study import Study
 from tunesemble.core.data.seen import Record, checksum_of, union
 from tunesemble.core.errors import InputError
+from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.pretrained import find_export
 from tunesemble.core.store.folder import MANIFEST, StudyFolder
 from tunesemble.core.store.storage import Storage, same_file
@@ -81,5 +82,7 @@ def _read(study: Study, own: Storage, source: str | os.PathLike[str]) -> Inherit
         packed = storage.read_json(PACKED)
         return Inheritance(Earlier(**packed["earlier"]), read_record(storage, SEEN, packed["seen"]))
     folder = StudyFolder(source)
+    if any(task.metric not in METRICS for task in folder.tasks.values()):
+        folder.with_plugins()  # Only that code says which way its scores run.
     with_holdout = storage.exists(f"refit/{EXPORT_MANIFEST}") or may_be_chosen_on_holdout(folder)
     return Inheritance(Earlier.of(folder, study.tasks), seen_by_study(folder, with_holdout))

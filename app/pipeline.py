@@ -20,8 +20,10 @@ from tunesemble.core.store.lease import Lease
 from tunesemble.core.store.records import Proposal, next_number
 from tunesemble.core.store.storage import Storage, file_name
 from tunesemble.core.store.study_encoders import StudyEncoders, pin_encoder
+from tunesemble.core.user_code import run_listed
 from tunesemble.ensembling.selection import check_settings, freeze_ensemble, needed_checkpoints, refuse_empty
 from tunesemble.inheritance import Inheritance, inheritance_notes
+from tunesemble.plugin_checks import check_plugins
 from tunesemble.reports.progress import SearchProgress, StatusLine
 from tunesemble.reports.row_notes import row_notes
 from tunesemble.reports.status import best_scores, study_status
@@ -53,10 +55,12 @@ class Plan:
         check_settings(self.study.ensemble)
         self.storage = Storage(out or f"runs/{file_name(self.study.name)}")
         self.inherited = Inheritance.of(self.study, self.storage, from_)
+        self.plugins = run_listed(self.study.plugins)  # Again, since an earlier study may have run its own.
         rules, self.earlier = data_rules(self.storage), self.inherited.earlier
         self.dataset = prepare(self.study.tasks, self.study.split, frames, rules, self.inherited.seen)
         self.tasks = self.dataset.definitions
         refuse_unusable(self.storage, self.study, self.dataset)
+        check_plugins(self.study, self.plugins, self.dataset, self.storage)
         self.encoders = StudyEncoders(self.storage)
 
     @cached_property
@@ -82,14 +86,16 @@ class Plan:
         if len(ready) < 2:
             return folder, self.space
         space = Space.of_dataset(self.study, self.dataset, self.encoders.find, ready, self.earlier)
-        return set_up(self.storage, self.study, self.dataset, space.dimensions, ready)[0], space
+        return set_up(self.storage, self.study, self.dataset, space.dimensions, ready, plugins=self.plugins)[
+            0
+        ], space
 
     @contextmanager
     def opened(self, encoders: list[Pretrained], searching: bool) -> Iterator[tuple[StudyFolder, Lease]]:
         with Lease(self.storage, timed=searching, started=self.started) as lease:
             space = self.space.dimensions if searching else None
             folder, changes = set_up(
-                self.storage, self.study, self.dataset, space, self.shortlist[:1], self.earlier
+                self.storage, self.study, self.dataset, space, self.shortlist[:1], self.earlier, self.plugins
             )
             for name, data in self.dataset.tasks.items():
                 for note in row_notes(describe_rows(data)):

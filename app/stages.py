@@ -25,7 +25,7 @@ Location = str | os.PathLike[str]
 
 
 def ensemble_only(location: Location, changes: dict[str, Any]) -> dict[str, Any]:
-    folder = StudyFolder(location)
+    folder = StudyFolder(location).with_plugins()
     settings = parse(Ensembling, folder.study.ensemble.model_dump() | changes)
     check_settings(settings)
     with Lease(folder.storage):
@@ -75,7 +75,7 @@ def _frozen_selection(folder: StudyFolder) -> Selection:
 
 
 def export_only(location: Location, holdout: bool) -> dict[str, Any]:
-    folder = StudyFolder(location)
+    folder = StudyFolder(location).with_plugins()
     with Lease(folder.storage), Tracker(folder):
         return export_and_score(folder, _current_selection(folder), holdout)
 
@@ -96,11 +96,11 @@ def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[
     from tunesemble.ensembling.export.serving import Export
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
-    folder = StudyFolder(location)
+    folder = StudyFolder(location).with_plugins()
     with Lease(folder.storage), StatusLine() as line:
         if (summary := read_summary(folder)) is None:
             raise InputError(f"{location} has no export to learn from. Run `export` first.")
-        teacher = Export(folder.storage.url("export"))
+        teacher = Export(folder.storage.url("export"), trust_code=[p.sha256 for p in folder.plugins])
         if teacher.manifest["digest"] != summary.digest:
             raise InputError(
                 f"The export in {location} is not the one that {SUMMARY} describes. Run `export` first."
@@ -120,7 +120,7 @@ def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[
 
 
 def refit_export(location: Location) -> dict[str, Any]:
-    folder = StudyFolder(location)
+    folder = StudyFolder(location).with_plugins()
     with Lease(folder.storage):
         count = len(_current_selection(folder).members)
         say("Training the members again, on every labelled row.", stderr=True)

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tunesemble.core import measurable
+from tunesemble.core.errors import RunError
 from tunesemble.core.registry import Registry
 
 Scorer = Callable[[np.ndarray], float]  # row weights [rows] -> the score
@@ -64,6 +65,27 @@ class Metric:
     # The score from (hits, predicted, support), each [..., classes]: a shortcut for many candidates or cuts.
     of_counts: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None = None
     for_label_sets: "Metric | None" = None
+
+    @classmethod
+    def of(cls, function: Callable[..., float], kind: Any, **traits: Any) -> "Metric":
+        """From a function of predictions, labels and row weights. It has that function's name by default."""
+        name = traits.pop("name", None) or function.__name__
+
+        def prepare(predictions: np.ndarray, labels: np.ndarray) -> Scorer:
+            # The same arrays go on to other models' scores, and to the export.
+            predictions, labels = predictions.view(), labels.view()
+            predictions.flags.writeable = labels.flags.writeable = False
+
+            def score(weights: np.ndarray) -> float:
+                if not np.isfinite(value := float(function(predictions, labels, weights))):
+                    raise RunError(
+                        f"The metric {name!r} gave {value}. Return a number where it is undefined."
+                    )
+                return value
+
+            return score
+
+        return cls(name, kind, prepare, **traits)
 
     @property
     def kinds(self) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ def add_mlflow_model(path: Path) -> None:
     mlflow = import_mlflow()
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
-    export = Export(path)
+    export = Export(path, trust_code=True)  # A draft that has just been written.
     tasks = export.tasks.values()
     columns = dict.fromkeys(column for task in tasks for column in task.text)
     inputs: list[Any] = [
@@ -84,6 +84,9 @@ def add_mlflow_model(path: Path) -> None:
     mlflow.pyfunc.add_to_model(model, loader_module=__name__, code="code", **environments)
     model.save(path / "MLmodel")
     extras = {name for member in export.members.values() for name in member.spec.requirements}
+    if modules := {module for plugin in export.plugins for module in plugin.imports()}:
+        providers = metadata.packages_distributions()
+        extras |= {name.lower() for module in modules for name in providers.get(module, ())}
     _write_environment(path, sorted({*REQUIREMENTS, *extras}))
     copy_code(path / "code")
 

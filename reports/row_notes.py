@@ -26,6 +26,11 @@ def row_notes(facts: dict[str, Any]) -> Iterator[str]:
             'labelled, set `missing: [""]`'
         )
     yield from split_notes(facts)
+    if weights := facts.get("weights"):
+        yield (
+            f"the weighted train rows are worth {weights['effective_rows']:,} equal ones; the heaviest "
+            f"counts {weights['most']:.3g} times the mean. Scores are not weighted"
+        )
     yield from map(dropped_rows, facts["dropped"])
     if facts["unknown_classes"]:
         yield f"{facts['unknown_classes']} holdout rows have a class that train lacks, and count as wrong"

@@ -7,8 +7,10 @@ from pydantic import Field
 
 from tunesemble.core.config.schema import Section, parse
 from tunesemble.core.config.step_cost import StepCost
+from tunesemble.core.registry import REGULARISERS
 
 AUTO = "auto"
+LINEAR = "linear"
 
 LossScaling = Literal["none", "stretch", "sigmoid", "shift", "labels_signed", "labels_unit"]
 
@@ -77,6 +79,7 @@ class Recipe(Section):
     max_length: int = Field(256, ge=8, description="Tokens per sequence, never above the encoder's own limit")
 
     frozen: bool = Field(False, description="Leave the encoder as it is; train heads and adapters only")
+    head: str = Field(LINEAR, description="Or the name of a head from `plugins`")
     head_init: Literal["random", "fitted"] = Field(
         "random",
         description="`fitted` starts each linear head from a regression on the pretrained encoder's vectors",
@@ -142,9 +145,21 @@ class Recipe(Section):
     smart: Smart = Smart()
     bregman: Bregman = Bregman()
     perturbation: Perturbation = Perturbation()
+    regularisers: dict[str, Annotated[float, Field(ge=0)]] = Field(
+        {}, description="The strength of each regulariser from `plugins`, by name; 0 is off"
+    )
+    options: dict[str, bool | int | float | str] = Field(
+        {}, description="Settings that a head or regulariser from `plugins` declares, by name"
+    )
+
+    def user_regularisers(self) -> dict[str, Any]:
+        """The classes of those that are on. `refuse_unknown_units` reports any that is missing."""
+        on = sorted(name for name, strength in self.regularisers.items() if strength)
+        return {name: REGULARISERS[name] for name in on if name in REGULARISERS}
 
     def regulariser_costs(self) -> list[StepCost]:
-        return [section.cost for _, section in self if hasattr(section, "cost")]
+        parts = [*(section for _, section in self), *self.user_regularisers().values()]
+        return [part.cost for part in parts if hasattr(part, "cost")]
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))
@@ -154,7 +169,7 @@ class Recipe(Section):
         return parse(Recipe, nest(self.flat() | dict(values)), where)
 
 
-GROUPS = ("smart", "bregman", "perturbation", "cosine", "task_weights")
+GROUPS = ("smart", "bregman", "perturbation", "cosine", "task_weights", "regularisers", "options")
 
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:

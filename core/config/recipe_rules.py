@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tunesemble.core.config.architecture import Architecture, BertArchitecture
-from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.recipe import LINEAR, Recipe
 from tunesemble.core.config.task import Task
+from tunesemble.core.config.user_units import default_options, is_cosine, refuse_unknown_units
 from tunesemble.core.errors import InputError, nearest
 
 PAL_HEADS = 12
@@ -35,6 +36,7 @@ def refuse_unknown_tasks(names: Iterable[str], tasks: Mapping[str, Task], where:
 def resolve(recipe: Recipe, tasks: Mapping[str, Task], architecture: Architecture) -> Recipe:
     """The recipe as it is trained and recorded. Refuses a senseless one."""
     refuse_unknown_tasks((*(recipe.tasks or ()), *recipe.task_weights), tasks, "recipe")
+    refuse_unknown_units(recipe)
     resolved = with_defaults(recipe, tasks, architecture)
     _refuse_nonsense(resolved, trained_tasks(recipe, tasks), architecture)
     return resolved
@@ -55,6 +57,7 @@ def with_defaults(recipe: Recipe, tasks: Mapping[str, Task], architecture: Archi
             "smart.eta": recipe.smart.eta or recipe.smart.epsilon,
             "bregman.beta": default_beta if recipe.bregman.beta is None else recipe.bregman.beta,
             **{f"task_weights.{task.name}": recipe.task_weights.get(task.name, 1.0) for task in trained},
+            **{f"options.{k}": v for k, v in (default_options(recipe, trained) | recipe.options).items()},
         }
     )
 
@@ -82,12 +85,14 @@ def _can_fit_head(recipe: Recipe, task: Task) -> bool:
     A pair as one sequence means little to an encoder until it is tuned, and a head fitted to that does harm.
     """
     is_cross = task.is_pair and recipe.pairs == "cross" and not recipe.frozen
-    return recipe.adapter == "none" and not is_cross and not _cosine_tasks(recipe, [task])
+    return (recipe.head, recipe.adapter) == (LINEAR, "none") and not is_cross and not is_cosine(recipe, task)
 
 
 def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architecture) -> None:
     if not recipe.epochs and not all(has_fitted_head(recipe, task) for task in trained):
-        raise InputError("recipe: epochs: 0 only fits linear heads, so it takes no adapter and no cosine.")
+        raise InputError(
+            "recipe: epochs: 0 only fits linear heads, so it takes no adapter, no cosine and no other head."
+        )
     for task in _cosine_tasks(recipe, trained):
         if len(task.classes) > 2 or task.kind == "multilabel":
             raise InputError(
@@ -120,7 +125,7 @@ def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architec
 
 
 def _cosine_tasks(recipe: Recipe, trained: list[Task]) -> list[Task]:
-    return [task for task in trained if task.is_pair and recipe.pairs == "cosine"]
+    return [task for task in trained if is_cosine(recipe, task)]
 
 
 Condition = Callable[[Recipe, list[Task]], object]
@@ -138,6 +143,7 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
         "a regression task with pairs: cosine and cosine.loss: standard",
         lambda r, ts: r.cosine.loss == "standard" and any(not t.classes for t in _cosine_tasks(r, ts)),
     ),
+    "head": ("a task that no cosine scores", lambda r, ts: len(_cosine_tasks(r, ts)) < len(ts)),
     "head_init": (
         "a linear head on texts encoded apart, and no adapter",
         lambda r, ts: any(_can_fit_head(r, t) for t in ts),
@@ -151,9 +157,7 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
     "class_weights": ("a classification task", lambda r, ts: any(t.classes for t in ts)),
     "label_smoothing": (
         "a classification task, without the cosine embedding loss",
-        lambda r, ts: any(
-            t.classes and not (_cosine_tasks(r, [t]) and r.cosine.loss == "embedding") for t in ts
-        ),
+        lambda r, ts: any(t.classes and not (is_cosine(r, t) and r.cosine.loss == "embedding") for t in ts),
     ),
     "warmup": ("schedule: linear", lambda r, ts: r.schedule == "linear"),
     "layer_decay": ("an encoder that is not frozen", lambda r, ts: not r.frozen),
@@ -167,6 +171,7 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
     "bregman.form": ("bregman.ratio above 0", lambda r, ts: r.bregman.ratio),
     "bregman.beta": ("bregman.ratio above 0", lambda r, ts: r.bregman.ratio),
     "perturbation.epsilon": ("perturbation.lambda above 0", lambda r, ts: r.perturbation.strength),
+    "options": ("a head or regulariser that has this option", default_options),
 }
 
 
@@ -177,7 +182,7 @@ def effective(recipe: Recipe, tasks: Mapping[str, Task]) -> dict[str, Any]:
 
 
 def _condition_name(key: str) -> str:
-    return "task_weights" if key.startswith("task_weights.") else key
+    return key.partition(".")[0] if key.startswith(("task_weights.", "options.")) else key
 
 
 def dependency_order(key: str) -> int:
@@ -193,5 +198,7 @@ def unmet_need(key: str, recipe: Recipe, tasks: Mapping[str, Task]) -> str | Non
     need, holds = CONDITIONS[name]
     trained = trained_tasks(recipe, tasks)
     if name == "task_weights" and key.partition(".")[2] not in (task.name for task in trained):
+        return need
+    if name == "options" and key.partition(".")[2] not in default_options(recipe, trained):
         return need
     return None if holds(recipe, trained) else need

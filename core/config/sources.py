@@ -12,6 +12,8 @@ from tunesemble.core.errors import nearest
 from tunesemble.core.metrics import METRICS
 
 DEFAULT_METRICS = {"classification": "accuracy", "regression": "pearson", "multilabel": "macro_f1"}
+# The context in which to validate settings that were checked before they were stored.
+STORED = "stored"
 
 Size = Literal["auto"] | int | float
 
@@ -55,6 +57,10 @@ class TaskSource(Section):
         None,
         description="A column of dates or numbers in the training file. The holdout is then its latest rows, "
         "and dev those just before.",
+    )
+    weight: str | None = Field(
+        None,
+        description="A column of numbers from 0 up: how much each row counts in training, but in no score.",
     )
     missing: tuple[str, ...] | None = Field(
         None,
@@ -136,7 +142,8 @@ class TaskSource(Section):
     @classmethod
     def _metric_suits_kind(cls, given: Any, info: ValidationInfo) -> Any:
         kind = info.data.get("kind")
-        if kind is None:  # reported by its own field
+        # A bad kind is reported by its own field, and a study folder's plugins may not have been run.
+        if kind is None or info.context == STORED:
             return given
         suitable = [name for name, metric in METRICS.items() if kind in metric.kinds]
         if given and given not in suitable:
@@ -168,6 +175,8 @@ class TaskSource(Section):
             raise ValueError("single_label contradicts kind: multilabel. Remove one")
         if self.time and fold(self.time) in {*texts, *labels}:
             raise ValueError(f"the time column {self.time!r} is also the text or the label")
+        if self.weight and fold(self.weight) in texts:
+            raise ValueError(f"the weight column {self.weight!r} is also a text column")
         if self.time and self.dev and self.holdout:
             raise ValueError("time would have no effect, since dev and holdout are both files. Remove it")
         return self

@@ -120,6 +120,9 @@ class Study(Section):
     name: str = Field(
         min_length=1, max_length=100, description="Names the study folder and the MLflow experiment"
     )
+    plugins: list[str] = Field(
+        [], description="Python files or modules with your own metrics, heads and regularisers"
+    )
     tasks: dict[str, TaskSource] = Field(min_length=1, max_length=MAX_TASKS, description="By name")
     split: Split = Split()
     recipe: dict[str, Any] = Field(

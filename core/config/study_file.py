@@ -13,6 +13,7 @@ from tunesemble.core.config.recipe import flatten
 from tunesemble.core.config.schema import parse
 from tunesemble.core.config.study import Study
 from tunesemble.core.errors import InputError
+from tunesemble.core.user_code import is_module_name, run_listed
 
 MAX_BYTES = 250_000
 FILE_KEYS = ("train", "dev", "holdout", "test")
@@ -39,6 +40,13 @@ def load_study(source: StudySource, changes: Changes = ()) -> tuple[Study, dict[
         for key in FILE_KEYS:
             if hasattr(frame := as_frame(task.get(key), f"tasks.{name}.{key}"), "columns"):
                 frames[f"DataFrame {name}.{key}"], task[key] = frame, f"DataFrame {name}.{key}"
+    if not (
+        isinstance(plugins := content.get("plugins", []), list) and all(isinstance(p, str) for p in plugins)
+    ):
+        raise InputError(
+            f"plugins: give a list of files or modules, such as [parts.py], not {plugins!r:.80}."
+        )
+    run_listed(plugins)  # The tasks may name their metrics.
     return parse(Study, content), frames
 
 
@@ -155,6 +163,8 @@ def _anchor_paths(content: dict[str, Any], base: Path) -> None:
         path = anchored(name)
         return path if name and isinstance(path, str) and Path(path).is_dir() else name
 
+    if isinstance(plugins := content.get("plugins"), list | tuple):
+        content["plugins"] = [p if isinstance(p, str) and is_module_name(p) else anchored(p) for p in plugins]
     for _, task in _task_sections(content):
         task.update({key: anchored(task[key]) for key in FILE_KEYS if key in task})
     search = content.get("search")

@@ -20,6 +20,7 @@ class Task(Section):
     id: str | None = None
     group: str | None = None
     time: str | None = None
+    weight: str | None = None
     # The labels that mean "no label", as class keys. None in a task of format 1, which did not record them.
     missing: tuple[str, ...] | None = None
     single_label: bool = False

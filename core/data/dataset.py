@@ -25,6 +25,7 @@ from tunesemble.core.data.seen import NOTHING, Record, mark_seen
 from tunesemble.core.data.splits import MIN_GROUPS, MIN_ROWS, TaskSplit, divide
 from tunesemble.core.data.tables import Source, counting_left_out, source_name
 from tunesemble.core.data.times import rank_times
+from tunesemble.core.data.weights import describe_weights, parse_weights, scale_weights
 from tunesemble.core.errors import InputError
 from tunesemble.core.intervals import why_not_measured
 
@@ -109,8 +110,8 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rule
         source: Source = frames.get(path, path)
         files.names[role] = source_name(source)
         labelled = role != "test"
-        time = task.time if role == "train" else None
-        require = (task.id, task.group, time) if labelled else (task.id,)
+        time, weight = (task.time, task.weight) if role == "train" else (None, None)
+        require = (task.id, task.group, time, weight) if labelled else (task.id,)
         try:
             with counting_left_out() as left_out:
                 files.rows[role] = read_rows(source, task, given.reading, labelled=labelled, require=require)
@@ -118,8 +119,10 @@ def _read(name: str, given: TaskSource, frames: Mapping[str, pd.DataFrame], rule
                 files.left_out[role] = dict(left_out)
             if labelled:
                 _read_labels(files, role, infer_missing=given.missing is None)
+            rows = files.rows[role]
+            if labelled and task.weight and "written_weight" in rows:
+                rows["weight"] = parse_weights(rows["written_weight"], task.weight, files.names[role])
             if time:
-                rows = files.rows[role]
                 rows["time"] = rank_times(rows["written_time"], time, files.names[role])
         except InputError as error:
             error.args = (f"tasks.{name}.{role}: {error}",)
@@ -144,6 +147,8 @@ def _read_labels(files: _Files, role: str, infer_missing: bool) -> None:
 
 
 def _finish(files: _Files, division: TaskSplit, like_train: pd.Index) -> TaskData:
+    if files.task.weight:
+        division.drop("train", division.rows["train"]["weight"] == 0, "their weight is 0")
     _require_rows("train", files, division)
     reader = READERS[files.task.kind]
     task = reader.describe(files.task, division.rows["train"], files.names["train"])
@@ -157,6 +162,8 @@ def _finish(files: _Files, division: TaskSplit, like_train: pd.Index) -> TaskDat
                 "the same text or group, so their score would have no interval. Give more varied rows."
             )
     _require_informative_dev(files, division.rows["dev"])
+    if task.weight:
+        scale_weights(division.rows)
     examples = {r: to_examples(division.rows[r], task).sort_values("key", ignore_index=True) for r in ROLES}
     examples["dev"]["label"] = reader.without_unknown(examples["dev"]["label"], task)
     return TaskData(
@@ -214,6 +221,8 @@ def _fingerprint(examples: pd.DataFrame, task: Task) -> str:
     digest = sha256("\0".join(task.classes).encode())
     digest.update("".join(examples["key"].tolist()).encode())  # keys stand for the text and group
     digest.update(READERS[task.kind].to_bytes(examples["label"]))
+    if task.weight:
+        digest.update(examples["weight"].to_numpy("<f4").tobytes())
     return digest.hexdigest()[:32]
 
 
@@ -226,6 +235,8 @@ def _facts(
     rows = division.rows
     if seen := int(rows["train"]["seen"].sum()):
         facts["seen"] = seen
+    if task.weight:
+        facts["weights"] = describe_weights(examples["train"])
     if task.time:
         facts["periods"] = {
             role: dated.sort_values(["time", "written_time"])["written_time"].iloc[[0, -1]].tolist()

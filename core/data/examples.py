@@ -9,6 +9,7 @@ An *examples frame* has these columns:
                     regression; for multilabel a str of such indices; absent when unlabelled.
                     `kinds.label_array` gives the form that heads and metrics take
     group           str: what never crosses a split, fold or resample
+    weight          float32, with a mean of 1 in train; only in a study's splits, if the task has weights
 
 *Rows* are the form before the classes are known. They are indexed by line, and their `label` is a class key
 or a float. They also have the label as `written`, the texts' plain `words`, and two hashes: `example`, which
@@ -82,7 +83,7 @@ def read_rows(
     """Every row of `source`. The id and group columns are optional unless named in `require`."""
     name, reader = source_name(source), READERS[task.kind]
     required = [*task.text, *(task.label_columns if labelled else ()), *filter(None, require)]
-    optional = list(filter(None, (task.id, task.group)))
+    optional = list(filter(None, (task.id, task.group, task.weight)))
     lists = task.label_columns if reader.holds_lists else ()
     chunks = list(read_chunks(source, Columns(required, optional, numbered=True, lists=lists), reading))
     if not chunks:
@@ -97,6 +98,8 @@ def read_rows(
     rows["given_id"] = table.get(task.id, "")
     if task.time in table:
         rows["written_time"] = table[task.time]
+    if task.weight in table:
+        rows["written_weight"] = table[task.weight]
     if labelled:
         rows["written"] = reader.written(table, task, name)
     return rows
@@ -170,11 +173,15 @@ def to_examples(rows: pd.DataFrame, task: Task) -> pd.DataFrame:
     examples = rows[["id", *_text_columns(task)]]
     if "label" in rows:
         examples["label"] = READERS[task.kind].encode(rows["label"], task)
+    if "weight" in rows:
+        examples["weight"] = rows["weight"]
     examples["group"] = pd.array(group_names(rows), dtype="str")
     content = zip(*(rows[column].tolist() for column in (*_text_columns(task), "group")), strict=True)
     rows["content"] = stable_hash(map("\0".join, content))
     # Exact duplicates are numbered by id, or failing that by label, so that file order plays no part.
-    duplicates = rows[rows["content"].duplicated(keep=False)].filter(["content", "given_id", "label"])
+    duplicates = rows[rows["content"].duplicated(keep=False)].filter(
+        ["content", "given_id", "label", "weight"]
+    )
     numbers = duplicates.sort_values(list(duplicates)).groupby("content").cumcount()
     pairs = zip(rows["content"].tolist(), numbers.reindex(rows.index, fill_value=0).tolist(), strict=True)
     examples.insert(0, "key", pd.array([f"{digest:016x}-{n}" for digest, n in pairs], dtype="str"))

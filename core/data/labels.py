@@ -21,6 +21,10 @@ MAX_UNKNOWN_SHARE_IF_RENAMED = 0.08
 _CLASS_NUMBER = re.compile(r"\+?(-?(?:0|[1-9][0-9]*))(?:[.,]0+|[.,]([0-9]+))?")
 _NUMBER = r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?"
 _MAYBE_THOUSANDS = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+_LABEL_ADVICE = (
+    "Correct it, list it under `missing` if it means no label, "
+    "or use kind: classification if the labels are classes."
+)
 
 
 def class_key(label: str, keep_commas: bool = False) -> str:
@@ -49,16 +53,16 @@ def parse_classes(written: pd.Series, missing: Collection[str], name: str, keep_
     return parsed.mask(parsed.isin({"", *missing}))
 
 
-def parse_numbers(written: pd.Series, missing: Collection[str], name: str) -> pd.Series:
+def parse_numbers(
+    written: pd.Series, missing: Collection[str], name: str, what: str = "label", advice: str = _LABEL_ADVICE
+) -> pd.Series:
     cells = written.str.strip().str.replace("\N{MINUS SIGN}", "-")
     blank = {"", *MISSING_MARKS, *missing}
     cells = cells[~cells.isin([cell for cell in cells.unique().tolist() if class_key(cell) in blank])]
     numbers = cells.where(cells.str.fullmatch(_NUMBER)).str.replace(",", ".").astype("float64")
     if len(bad := cells[~(numbers.abs() < 1e38)]):  # training is in float32
         raise InputError(
-            f"{locate(name, bad)}: the label {bad.iloc[0][:60]!r} is not a plain finite number. "
-            "Correct it, list it under `missing` if it means no label, "
-            "or use kind: classification if the labels are classes."
+            f"{locate(name, bad)}: the {what} {bad.iloc[0][:60]!r} is not a plain finite number. {advice}"
         )
     # 1,234 is a decimal only if another label shows that commas are; 1.234 is unless they are.
     doubtful = cells.str.fullmatch(_MAYBE_THOUSANDS)
@@ -66,8 +70,8 @@ def parse_numbers(written: pd.Series, missing: Collection[str], name: str) -> pd
     ambiguous = cells[doubtful & (point if (comma & ~doubtful).any() else comma)]
     if len(ambiguous):
         raise InputError(
-            f"{locate(name, ambiguous)}: the label {ambiguous.iloc[0]!r} may be a decimal or thousands. "
-            "Write every label with a decimal point and no thousands separator."
+            f"{locate(name, ambiguous)}: the {what} {ambiguous.iloc[0]!r} may be a decimal or thousands. "
+            f"Write every {what} with a decimal point and no thousands separator."
         )
     return numbers.reindex(written.index) + 0.0  # -0.0 becomes 0.0
 

@@ -60,6 +60,8 @@ class Encoded:
     labels: np.ndarray
     # A teacher's probabilities or scores, to learn in place of the labels.
     targets: np.ndarray | None = None
+    # How much each row counts in training, if not all alike.
+    weights: np.ndarray | None = None
 
 
 class Tokenizer:

@@ -1,20 +1,21 @@
 """Heads: from pooled vectors to an output, its loss, its distance to another output, and a prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.recipe import LINEAR, Recipe
 from tunesemble.core.config.sources import fold
 from tunesemble.core.config.task import Kind, Task
+from tunesemble.core.config.user_units import is_cosine
+from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.models.minbert.dropout import Dropout
 from tunesemble.core.models.minbert.encoder import Dense
-from tunesemble.core.registry import Registry
-
-HEAD_SITE = -1
+from tunesemble.core.registry import HEADS
 
 
 class Head(nn.Module):
@@ -23,6 +24,10 @@ class Head(nn.Module):
     # True promises pure tensor operations: no `.item()`, no branch on a tensor's value, no tensor made from
     # Python data. A GPU can then record the step once and replay it. A subclass does not inherit the promise.
     capturable = False
+    # The defaults of the `recipe.options` that it reads.
+    options: ClassVar[Mapping[str, Any]] = {}
+    # For `dropout`. Each further use in one head takes the next lower number, to get a mask of its own.
+    SITE = -1
 
     def __init_subclass__(cls) -> None:
         cls.capturable = vars(cls).get("capturable", False)
@@ -70,17 +75,20 @@ class Head(nn.Module):
         return torch.tensor([places.get(fold(name), -1) for name in self.task.classes])
 
 
-# By name, then by the kind of task.
-HEADS = Registry[dict[str, type[Head]]]("head")
-
-
-def register_head[H: type[Head]](name: str, kind: Kind) -> Callable[[H], H]:
+def register_head[H: type[Head]](
+    name: str, kind: Kind, options: Mapping[str, Any] | None = None
+) -> Callable[[H], H]:
     """A class decorator. One name may have a class for each kind of task."""
+    if kind not in get_args(Kind):
+        raise InputError(f"{kind!r} is no kind of task. {nearest(str(kind), get_args(Kind))}")
 
     def register(head: H) -> H:
-        if name not in HEADS or kind in HEADS[name]:
+        if not issubclass(head, Head):
+            raise InputError(f"{head.__name__} must be a subclass of Head.")
+        if name not in HEADS.added_here() or kind in HEADS.added_here()[name]:
             HEADS.add(name, {})
-        HEADS[name][kind] = head
+        HEADS.added_here()[name][kind] = head
+        head.options = {**head.options, **(options or {})}
         return head
 
     return register
@@ -96,6 +104,8 @@ def _two_classes(logit: Tensor) -> Tensor:
 
 
 class ClassHead(Head):
+    """`forward` gives logits [rows, classes]."""
+
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(output, labels, reduction="none", label_smoothing=self.recipe.label_smoothing)
 
@@ -116,7 +126,7 @@ class LinearClasses(ClassHead):
         self.dense = Dense(inputs, len(task.classes) if len(task.classes) > 2 else 1)
 
     def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
-        logits = self.dense(dropout(self.features(pooled), HEAD_SITE))
+        logits = self.dense(dropout(self.features(pooled), self.SITE))
         return logits if logits.shape[1] > 1 else _two_classes(logits)
 
     def inherit(self, old: Task, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -131,18 +141,8 @@ class LinearClasses(ClassHead):
         return inherited
 
 
-@register_head("linear", "regression")
-class LinearScore(Head):
-    """Learns standardised labels, so that their unit changes nothing."""
-
-    capturable = True
-
-    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
-        super().__init__(task, recipe, inputs)
-        self.dense = Dense(inputs, 1)
-
-    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
-        return self.dense(dropout(self.features(pooled), HEAD_SITE))[:, 0]
+class ScoreHead(Head):
+    """`forward` gives standardised scores [rows], so that the labels' unit changes nothing."""
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
         return (labels - self.task.mean) / self.task.std
@@ -153,6 +153,18 @@ class LinearScore(Head):
     def predict(self, output: Tensor) -> Tensor:
         return output * self.task.std + self.task.mean
 
+
+@register_head("linear", "regression")
+class LinearScore(ScoreHead):
+    capturable = True
+
+    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
+        super().__init__(task, recipe, inputs)
+        self.dense = Dense(inputs, 1)
+
+    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
+        return self.dense(dropout(self.features(pooled), self.SITE))[:, 0]
+
     def inherit(self, old: Task, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         scale, shift = old.std / self.task.std, (old.mean - self.task.mean) / self.task.std
         return {
@@ -161,27 +173,21 @@ class LinearScore(Head):
         }
 
 
-@register_head("linear", "multilabel")
-class LinearLabels(Head):
-    """A logit for each label, measured from the log odds of its share, so that a new head starts there."""
+class LabelSetHead(Head):
+    """`forward` gives logits [rows, labels]. `prior` has the log odds of each label's share."""
 
-    capturable = True
     shares: Tensor
     prior: Tensor
     emphasis: Tensor
 
     def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
         super().__init__(task, recipe, inputs)
-        self.dense = Dense(inputs, len(task.classes))
         shares = torch.tensor(task.shares)
         # The logarithm of the weight on a label's own rows. Weighing them equally with all the others, at
         # hundreds to one, would let a single row swing a step, so `balanced` takes the root of that.
         emphasis = (-shares.logit() / 2).relu() * (recipe.class_weights == "balanced")
         for name, value in (("shares", shares), ("prior", shares.logit()), ("emphasis", emphasis)):
             self.register_buffer(name, value, persistent=False)
-
-    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
-        return self.dense(dropout(self.features(pooled), HEAD_SITE)) + self.prior
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         # Towards each label's share: towards one half, the smoothing would outweigh a rare label's rows.
@@ -198,6 +204,20 @@ class LinearLabels(Head):
 
     def predict(self, output: Tensor) -> Tensor:
         return output.sigmoid()
+
+
+@register_head("linear", "multilabel")
+class LinearLabels(LabelSetHead):
+    """A logit for each label, measured from the log odds of its share, so that a new head starts there."""
+
+    capturable = True
+
+    def __init__(self, task: Task, recipe: Recipe, inputs: int) -> None:
+        super().__init__(task, recipe, inputs)
+        self.dense = Dense(inputs, len(task.classes))
+
+    def forward(self, pooled: Tensor, dropout: Dropout) -> Tensor:
+        return self.dense(dropout(self.features(pooled), self.SITE)) + self.prior
 
     def inherit(self, old: Task, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         places = self.old_places(old)
@@ -288,8 +308,12 @@ class EmbeddingScore(CosineScore):
         return _embedding_loss(output, labels > 0.5, self.recipe.cosine.margin)
 
 
-def build_head(task: Task, recipe: Recipe, width: int) -> Head:
+def build_head(task: Task, recipe: Recipe, width: int, plugin: str | None = None) -> Head:
+    """`plugin` is the checksum of the file that has the recipe's head."""
     apart = task.is_pair and recipe.pairs != "cross"
-    name = f"cosine_{recipe.cosine.loss}" if apart and recipe.pairs == "cosine" else "linear"
     vectors = 1 if not apart else 4 if recipe.pairs == "siamese" else 2
-    return HEADS[name][task.kind](task, recipe, vectors * width)
+    if is_cosine(recipe, task):
+        by_kind = HEADS[f"cosine_{recipe.cosine.loss}"]
+    else:
+        by_kind = HEADS[LINEAR] | (HEADS.by_origin[plugin][recipe.head] if plugin else {})
+    return by_kind[task.kind](task, recipe, vectors * width)

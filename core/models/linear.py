@@ -20,6 +20,9 @@ ENOUGH_HELD_OUT = 500
 # Without training rows, a class gets a logit that never wins, and that float16 can hold.
 ABSENT_CLASS_BIAS = -30.0
 
+# How much each row counts; None if all alike.
+type Weights = np.ndarray | None
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -42,31 +45,38 @@ class Linear:
         return softmax(output if output.shape[1] > 1 else np.pad(output, ((0, 0), (1, 0))), axis=1)
 
 
-def fit_linear(features: Any, labels: np.ndarray, task: Task, balanced: bool, penalty: float) -> Linear:
+def fit_linear(
+    features: Any, labels: np.ndarray, task: Task, balanced: bool, penalty: float, weights: Weights = None
+) -> Linear:
     """`features` is [rows, features], dense or sparse."""
-    return next(_path(features, labels, task, balanced, [penalty]))
+    return next(_path(features, labels, task, balanced, [penalty], weights))
 
 
-def fit_cross_validated(features: np.ndarray, labels: np.ndarray, task: Task, balanced: bool) -> Linear:
+def fit_cross_validated(
+    features: np.ndarray, labels: np.ndarray, task: Task, balanced: bool, weights: Weights = None
+) -> Linear:
     """Chooses the regularisation on these rows alone, so that a dev score owes nothing to that choice."""
     mean = features.mean(0)
     scale = np.sqrt(features.var(0).sum()) or 1.0
     scaled = (features - mean) / scale
-    fitted = fit_linear(scaled, labels, task, balanced, _best_penalty(scaled, labels, task))
+    fitted = fit_linear(scaled, labels, task, balanced, _best_penalty(scaled, labels, task, weights), weights)
     weight = fitted.weight / scale
     return Linear(weight, fitted.bias - weight @ mean)
 
 
-def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task) -> float:
+def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task, weights: Weights) -> float:
     # Dealt in order of label, so that every fold has its share of each class.
     order = np.argsort(labels, kind="stable") if labels.ndim == 1 else np.lexsort(labels.T)
     folds = np.argsort(order, kind="stable") % FOLDS
     held_out = [folds == fold for fold in range(min(FOLDS, -(-ENOUGH_HELD_OUT * FOLDS // len(labels))))]
-    paths = [_path(features[~rows], labels[~rows], task, False, PENALTIES) for rows in held_out]
+    weights = np.ones(len(labels), np.float32) if weights is None else weights
+    paths = [
+        _path(features[~rows], labels[~rows], task, False, PENALTIES, weights[~rows]) for rows in held_out
+    ]
     best, lowest = PENALTIES[0], np.inf
     for penalty, *fits in zip(PENALTIES, *paths, strict=True):
         loss = sum(
-            _loss(fit.predict(features[rows], task), labels[rows])
+            weights[rows] @ _losses(fit.predict(features[rows], task), labels[rows])
             for fit, rows in zip(fits, held_out, strict=True)
         )
         if loss > lowest:
@@ -75,32 +85,39 @@ def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task) -> float
     return best
 
 
-def _loss(predictions: np.ndarray, labels: np.ndarray) -> float:
+def _losses(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
     if predictions.ndim == 1:
-        return float(np.square(predictions - labels).sum())
+        return np.square(predictions - labels)
     if labels.ndim == 2:
         of_truth = np.where(labels, predictions, 1 - predictions)
     else:
         of_truth = predictions[np.arange(len(labels)), labels]
-    return float(-np.log(of_truth.clip(SMALLEST_PROBABILITY)).sum())
+    return -np.log(of_truth.clip(SMALLEST_PROBABILITY)).reshape(len(labels), -1).sum(1)
 
 
-def _path(features: Any, labels: np.ndarray, task: Task, balanced: bool, penalties: Any) -> Iterator[Linear]:
+def _path(
+    features: Any, labels: np.ndarray, task: Task, balanced: bool, penalties: Any, weights: Weights
+) -> Iterator[Linear]:
     """A fit for each penalty. For classes and labels, each starts from the one before."""
+    if weights is not None and not weights.all():  # A class of only such rows could not be balanced.
+        features, labels, weights = features[weights > 0], labels[weights > 0], weights[weights > 0]
     if task.kind == "multilabel":  # Its thresholds do for rare labels what balancing would.
-        return _path_of_labels(features, labels, task, penalties)
-    return _path_of_one(features, labels, task, balanced, penalties)
+        return _path_of_labels(features, labels, task, penalties, weights)
+    return _path_of_one(features, labels, task, balanced, penalties, weights)
 
 
-def _path_of_labels(features: Any, labels: np.ndarray, task: Task, penalties: Any) -> Iterator[Linear]:
-    fitted, row_weights = np.zeros((features.shape[1] + 1, labels.shape[1])), np.ones((len(labels), 1))
+def _path_of_labels(
+    features: Any, labels: np.ndarray, task: Task, penalties: Any, weights: Weights
+) -> Iterator[Linear]:
+    fitted = np.zeros((features.shape[1] + 1, labels.shape[1]))
+    row_weights = np.ones((len(labels), 1)) if weights is None else weights[:, None]
     for penalty in penalties:
         fitted = fit_one_vs_rest(features, labels, row_weights, log_odds(task.shares), penalty, fitted)
         yield Linear(np.ascontiguousarray(fitted[:-1].T), fitted[-1])
 
 
 def _path_of_one(
-    features: Any, labels: np.ndarray, task: Task, balanced: bool, penalties: Any
+    features: Any, labels: np.ndarray, task: Task, balanced: bool, penalties: Any, weights: Weights
 ) -> Iterator[Linear]:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression, Ridge
@@ -113,14 +130,14 @@ def _path_of_one(
     for penalty in penalties:
         weight, bias = np.zeros((outputs, features.shape[1]), np.float32), np.zeros(outputs, np.float32)
         if not task.classes:
-            ridge = Ridge(penalty).fit(features, (labels - task.mean) / task.std)
+            ridge = Ridge(penalty).fit(features, (labels - task.mean) / task.std, weights)
             weight[0], bias[0] = ridge.coef_, ridge.intercept_
         elif len(present := np.unique(labels)) > 1:
             # The products are small, so threads would mostly wait for each other.
             with threadpool_limits(1), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", category=ConvergenceWarning)
                 warnings.filterwarnings("ignore", "The number of unique classes")
-                logistic.set_params(alpha=penalty).fit(features, labels)
+                logistic.set_params(alpha=penalty).fit(features, labels, weights)
             if outputs > 1:
                 bias[:], bias[present] = ABSENT_CLASS_BIAS, 0.0
             # Of two classes, scikit-learn fits only the second's logit.

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from tunesemble.core.config.architecture import BertArchitecture
 from tunesemble.core.config.exported import Member
 from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.task import Task
 from tunesemble.core.models.adapters import ADAPTERS, Adapter
 from tunesemble.core.models.backbone import Backbone, Collated, Role
 from tunesemble.core.models.heads import Head, build_head
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout
-from tunesemble.core.models.minbert.encoder import Encoder
+from tunesemble.core.models.minbert.encoder import Dense, Encoder
 from tunesemble.core.models.pretrained import Pretrained
 from tunesemble.core.models.spec import ModelSpec
 
@@ -32,7 +33,7 @@ class Model(nn.Module):
         self.poolings = [spec.pooling(task) for task in spec.tasks]
         adapter = ADAPTERS[recipe.adapter]
         self.adapters = nn.ModuleList(adapter(architecture, recipe.adapter_size or 0) for _ in spec.tasks)
-        self.heads = nn.ModuleList(build_head(task, recipe, architecture.width) for task in spec.tasks)
+        self.heads = _heads(spec)
         # Of every parameter, in the order of `named_parameters`.
         self.roles = {f"encoder.{name}": role for name, role in self.encoder.roles().items()}
         self.roles |= {name: adapter.role for name, _ in self.adapters.named_parameters("adapters")}
@@ -66,6 +67,11 @@ class Model(nn.Module):
         return self.to(device)  # For buffers.
 
 
+def _heads(spec: ModelSpec) -> nn.ModuleList:
+    width, plugin = spec.architecture.width, spec.code.get("head")
+    return nn.ModuleList(build_head(task, spec.recipe, width, plugin) for task in spec.tasks)
+
+
 def _backbone(spec: ModelSpec) -> Backbone:
     with_pooler = "pooler" in map(spec.pooling, spec.tasks)
     if isinstance(spec.architecture, BertArchitecture):
@@ -76,14 +82,25 @@ def _backbone(spec: ModelSpec) -> Backbone:
 
 
 def initial_weights(spec: ModelSpec, pretrained: Pretrained) -> dict[str, Tensor]:
-    """Pretrained values where there are any, and BERT's own initialisation for the rest."""
+    """Pretrained values where there are any, and new ones for the rest."""
     model = Model(spec)
     if member := pretrained.source.member:
         weights = _inherited_weights(model, member)
     else:
         weights = {f"encoder.{name}": v for name, v in model.encoder.read_pretrained(pretrained).items()}
-    for name, parameter in model.named_parameters():
-        if name not in weights:
+    return new_weights(model) | weights
+
+
+def new_weights(model: Model) -> dict[str, Tensor]:
+    """BERT's own initialisation for adapters and heads. A user's layers keep what their constructors draw."""
+    spec, weights = model.spec, {}
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(spec.recipe.seed)
+        heads = _heads(spec)
+    for name, parameter in (*model.adapters.named_parameters("adapters"), *heads.named_parameters("heads")):
+        if name.startswith("heads.") and not isinstance(model.get_submodule(name.rpartition(".")[0]), Dense):
+            weights[name] = parameter.detach()
+        else:
             # Seeded by name, so that adding an adapter does not change how the heads start.
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), spec.recipe.seed))
             scale = 0.02 if parameter.ndim > 1 else 0.0
@@ -102,13 +119,21 @@ def _inherited_weights(model: Model, member: Member) -> dict[str, Tensor]:
     def adapter(recipe: Recipe) -> tuple:
         return recipe.adapter, recipe.adapter != "none" and recipe.adapter_size
 
+    def head_kind(task: Task, recipe: Recipe) -> tuple:
+        """Without a plugin's code, which an export that is only an encoder never gets to run."""
+        return recipe.head, type(build_head(task, recipe, spec.architecture.width))
+
     for place, task in enumerate(spec.tasks):
         old = member.place(task, spec.recipe)
         if old is None or adapter(spec.recipe) != adapter(member.recipe):
             continue
         weights |= {f"adapters.{place}.{name}": value for name, value in below(f"adapters.{old}.").items()}
-        old_head = build_head(member.tasks[old], member.recipe, spec.architecture.width)
-        if type(old_head) is type(model.head(place)) and spec.pooling(task) == member.poolings[task.name]:
-            head = model.head(place).inherit(old_head.task, below(f"heads.{old}."))
+        stored_head = below(f"heads.{old}.")
+        if (
+            head_kind(member.tasks[old], member.recipe) == head_kind(task, spec.recipe)
+            and stored_head.keys() == dict(model.head(place).named_parameters()).keys()
+            and spec.pooling(task) == member.poolings[task.name]
+        ):
+            head = model.head(place).inherit(member.tasks[old], stored_head)
             weights |= {f"heads.{place}.{name}": value for name, value in head.items()}
     return weights

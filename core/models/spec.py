@@ -10,6 +10,7 @@ from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.recipe_rules import TFIDF, pooling_of, resolve
 from tunesemble.core.config.schema import Section
 from tunesemble.core.config.task import Task
+from tunesemble.core.config.user_units import code_of
 from tunesemble.core.models.pretrained import Find, find_pretrained
 
 
@@ -18,6 +19,8 @@ class Spec(Section):
 
     recipe: Recipe
     tasks: tuple[Task, ...]
+    # By recipe key, the checksum of the plugin that it needs. So editing one changes no earlier trial.
+    code: dict[str, str] = Field(default_factory=dict, exclude_if=lambda code: not code)
 
     def place(self, task: str) -> int:
         return [known.name for known in self.tasks].index(task)
@@ -59,6 +62,7 @@ class ModelSpec(Spec):
             tasks=trained,
             tokenizer=pretrained.tokenizer_digest,
             poolings=poolings,
+            code=code_of(recipe, trained),
         )
 
     def pooling(self, task: Task) -> str:

@@ -12,6 +12,7 @@ import pandas as pd
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.kinds import label_array
 from tunesemble.core.data.tokens import TEXT_COLUMNS
+from tunesemble.core.data.weights import row_weights
 from tunesemble.core.models.linear import Linear, fit_linear
 
 ANALYSERS = (("word", (1, 2)), ("char_wb", (2, 5)))
@@ -47,7 +48,11 @@ class Tfidf:
             np.float32
         )
         features, labels = _features(counts, terms, idf), label_array(examples, task)
-        return cls(terms, idf, fit_linear(features, labels, task, balanced, PENALTIES[task.kind]))
+        return cls(
+            terms,
+            idf,
+            fit_linear(features, labels, task, balanced, PENALTIES[task.kind], row_weights(examples)),
+        )
 
     def predict(self, examples: pd.DataFrame, task: Task) -> np.ndarray:
         return self.linear.predict(_features(_count_terms(examples), self.terms, self.idf), task)

@@ -13,6 +13,7 @@ from tunesemble.core.data.dataset import TaskData, prepare
 from tunesemble.core.data.missing import likely_missing
 from tunesemble.core.data.tables import Columns, read_chunks, read_header
 from tunesemble.core.data.times import rank_times
+from tunesemble.core.data.weights import parse_weights
 from tunesemble.core.errors import InputError
 from tunesemble.core.starter.columns import (
     FAMILIAR_NAMES,
@@ -26,6 +27,7 @@ from tunesemble.core.starter.groups import guess_group
 
 MOST_NAME_BYTES = 70
 TIME_NAMES = frozenset({"timestamp", "date", "created"})
+WEIGHT_NAMES = frozenset({"weight", "weights"})
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Candidate:
     guess: Guess
     test_has_labels: bool
     time: str | None  # only suggested, since it changes what the score means
+    weight: str | None  # only suggested, since it may be that of a parcel
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,13 @@ def _candidate(files: Files, reading: ReadOptions, skipped: list[str]) -> Candid
     test = first_rows.get("test", {})
     time = None if len(scored) == 2 else _guess_time(table.drop(columns=[*texts, *labels]))
     has_labels = label in test and test[label].nunique() > 1
-    return Candidate(parse(TaskSource, settings, train), guess, has_labels, time)
+    return Candidate(
+        parse(TaskSource, settings, train),
+        guess,
+        has_labels,
+        time,
+        _guess_weight(table.drop(columns=[*texts, *labels])),
+    )
 
 
 def _guess_time(table: pd.DataFrame) -> str | None:
@@ -121,6 +130,15 @@ def _guess_time(table: pd.DataFrame) -> str | None:
         if len(column.counts) > 2 and (not column.is_numeric or column.is_named(TIME_NAMES)):
             with suppress(InputError):
                 rank_times(table[name].head(SAMPLE_ROWS), name, name)
+                return name
+    return None
+
+
+def _guess_weight(table: pd.DataFrame) -> str | None:
+    for place, name in enumerate(table):
+        if Column.of(name, place, table[name]).is_named(WEIGHT_NAMES):
+            with suppress(InputError):
+                parse_weights(table[name].head(SAMPLE_ROWS), name, name)
                 return name
     return None
 

@@ -28,6 +28,7 @@ def study_text(data: Path, tasks: dict[str, Proposed], home: Path) -> str:
         "# Proposed by `tunesemble init` from names and contents: check each text, label and kind.",
         "# Then `tunesemble check` on this file shows what is read, and `tunesemble run` starts the search.",
         f"name: {quoted(name if name.strip() and name.isprintable() else 'study')}",
+        "# plugins: [parts.py]  # your own metrics, heads and regularisers",
         "",
         "# Paths are relative to this file. Without a file, dev and holdout are set aside from train.",
         "tasks:",
@@ -85,6 +86,8 @@ def _task_lines(proposed: Proposed, home: Path) -> Iterator[str]:
         yield f"group: {quoted(source.group)}  # rows that share this are related, so they stay on one side"
     if time := proposed.candidate.time:
         yield f"# time: {quoted(time)}  # remove the first # to score on the latest rows, as on the future"
+    if weight := proposed.candidate.weight:
+        yield f"# weight: {quoted(weight)}  # remove the first # if this is how much a row should count"
     if is_uneven(proposed.data):
         yield "metric: macro_f1  # the classes are uneven, and accuracy would overlook the rare ones"
     if source.id:

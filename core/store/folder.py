@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import ValidationError
 
 from tunesemble.core.config.schema import S
+from tunesemble.core.config.sources import STORED
 from tunesemble.core.config.task import Task
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.records import Checkpoint, Outcome, Proposal, Trial
 from tunesemble.core.store.storage import Damaged, Storage
+from tunesemble.core.user_code import Plugin, is_users_own, load_stored, read_stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,7 +70,20 @@ class StudyFolder:
     def study(self) -> "Study":
         from tunesemble.core.config.study import Study
 
-        return Study.model_validate(self.manifest["study"])
+        return Study.model_validate(self.manifest["study"], context=STORED)
+
+    @cached_property
+    def plugins(self) -> list[Plugin]:
+        """Earlier versions that trials still need, and then those that the study lists."""
+        return read_stored(self.manifest.get("plugins", ()), self.storage.read, self.storage.url)
+
+    def with_plugins(self, trusted: bool = False) -> "StudyFolder":
+        """Runs them. A folder may be anyone's, so that takes code which this user has run before."""
+        own = [plugin.sha256 for plugin in self.plugins if is_users_own(plugin)]
+        load_stored(self.plugins, trusted or own, self.storage.url, "")
+        for plugin in self.plugins:
+            plugin.use()
+        return self
 
     def place(self, task: str) -> int:
         """Files are named by a task's place, since its name may be anything."""

@@ -16,9 +16,10 @@ from tunesemble.core.errors import InputError
 from tunesemble.core.store.folder import FORMAT, MANIFEST, StudyFolder
 from tunesemble.core.store.ownership import RESULT_FILES, is_study_record
 from tunesemble.core.store.storage import Storage, canonical, file_name
+from tunesemble.core.user_code import Plugin, plugin_file, remember
 
 # What an interrupted creation may have left, always beside a lease.
-EARLY_ENTRIES = {"leases", "data", "sealed"}
+EARLY_ENTRIES = {"leases", "data", "sealed", "plugins"}
 
 
 def inherited_file(checksum: str) -> str:
@@ -76,7 +77,7 @@ def _data_change(folder: StudyFolder, study: Study, dataset: Dataset) -> str | N
     if folder.study.split != study.split:
         return "The split has changed"
     for name, data in dataset.tasks.items():
-        for key in ("kind", "metric", "text", "label", "group", "time"):
+        for key in ("kind", "metric", "text", "label", "group", "time", "weight"):
             if getattr(data.task, key) != getattr(folder.tasks[name], key):
                 return f"The {key} of task {name!r} has changed"
         for split, digest in data.fingerprint.items():
@@ -94,6 +95,7 @@ def set_up(
     space: Mapping[str, Dimension] | None,
     encoders: Sequence[str] = (),
     earlier: Section | None = None,
+    plugins: Sequence[Plugin] = (),
 ) -> tuple[StudyFolder, list[str]]:
     """The folder, now holding this study, and what differs from the last run. Needs the lease."""
     refuse_unusable(storage, study, dataset)
@@ -127,9 +129,13 @@ def set_up(
             storage.remove(f"sealed/{place}-test.parquet")
     settings = _without_secrets(study)
     # Through the schema, so that a key which the last release lacked is no change.
-    changes = (
-        [] if is_new else _differences(_without_secrets(Study.model_validate(manifest["study"])), settings)
+    changes = [] if is_new else _differences(_without_secrets(StudyFolder(storage.url()).study), settings)
+    changes += (
+        []
+        if is_new
+        else [f"plugins: {p.name}" for p in plugins if p.record not in manifest.get("plugins", ())]
     )
+    manifest["plugins"] = _store_plugins(storage, manifest.get("plugins", []), plugins)
     facts = {name: describe_rows(data) for name, data in dataset.tasks.items()}
     if encoders:  # What `auto` stands for.
         manifest["encoders"] = list(encoders)
@@ -144,7 +150,18 @@ def set_up(
             key: d.values if isinstance(d, Choices) else d.model_dump() for key, d in space.items()
         }
     storage.write_json(MANIFEST, manifest | {"format": FORMAT, "study": settings, "data": facts})
-    return StudyFolder(storage.url()), changes
+    return StudyFolder(storage.url()).with_plugins(), changes
+
+
+def _store_plugins(
+    storage: Storage, earlier: list[dict[str, str]], plugins: Sequence[Plugin]
+) -> list[dict[str, str]]:
+    remember(plugins)
+    for plugin in plugins:
+        storage.write(plugin_file(plugin.sha256), plugin.source)
+    trials = StudyFolder(storage.url()).trials() if earlier else []
+    needed = {code for trial in trials for code in trial.spec.code.values()} - {p.sha256 for p in plugins}
+    return [record for record in earlier if record["sha256"] in needed] + [p.record for p in plugins]
 
 
 def describe_rows(data: TaskData) -> dict[str, Any]:
@@ -170,4 +187,4 @@ def _differences(old: Any, new: Any, key: str = "") -> list[str]:
             for name in old | new
             for line in _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
         ]
-    return [] if old == new or key.startswith("tasks") else [f"{key}: {old} -> {new}"]
+    return [] if old == new or key.startswith(("tasks", "plugins")) else [f"{key}: {old} -> {new}"]

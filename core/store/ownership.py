@@ -21,7 +21,7 @@ RESULT_FILES = ("ensemble.json", "summary.json", "distilled.json", "report.html"
 # The study's own records, which only we have reason to give these names.
 _RECORD = re.compile(
     r"(study|retention|opened)\.json|mlflow\.db|(data|sealed)/\d+-\w+\.parquet|(leases|openings)/\d+\.json"
-    rf"|(tokens|encoders|cache)/[0-9a-f]{{16}}/[^/]+|{WRITTEN}/\w+\.json"
+    rf"|(tokens|encoders|cache)/[0-9a-f]{{16}}/[^/]+|{WRITTEN}/\w+\.json|plugins/[0-9a-f]{{16}}\.py"
     r"|encoders/[0-9a-f]{16}/(members|tokens)/.+|data/seen-[0-9a-f]{16}\.bin"
     r"|trials/\d+/(\w+\.json|step-\d+\.(with-dev\.)?(json|safetensors|resume|dev-\d+\.parquet))"
 )

@@ -10,6 +10,7 @@ import pandas as pd
 from tunesemble.core.config.exported import tokenizer_file
 from tunesemble.core.data.kinds import label_array
 from tunesemble.core.data.tokens import Encoded, Ragged, Tokenizer, load_tokenizer
+from tunesemble.core.data.weights import row_weights
 from tunesemble.core.models.pretrained import Pretrained, find_pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.cache import REMAKE, read_arrays, write_arrays
@@ -92,8 +93,13 @@ def read_encoded(folder: StudyFolder, spec: ModelSpec, split: Literal["train", "
     for task in spec.tasks:
         arrays = _arrays(folder, tokenizer, spec.tokenizer, task.name, split, spec.architecture.max_length)
         texts = [Ragged(arrays[f"ids.{side}"], arrays[f"lengths.{side}"]) for side in range(len(task.text))]
+        weights = row_weights(folder.examples(task.name, split)) if task.weight else None
         encoded.append(
-            Encoded(tokenizer.sequences(texts, spec.recipe.pairs, spec.recipe.max_length), arrays["labels"])
+            Encoded(
+                tokenizer.sequences(texts, spec.recipe.pairs, spec.recipe.max_length),
+                arrays["labels"],
+                weights=weights,
+            )
         )
     return encoded
 
@@ -106,6 +112,7 @@ def encode(folder: StudyFolder, spec: ModelSpec, examples: Mapping[str, pd.DataF
         Encoded(
             tokenizer.sequences(tokenizer.tokenise(rows, recipe.max_length), recipe.pairs, recipe.max_length),
             label_array(rows, task),
+            weights=row_weights(rows),
         )
         for task, rows in ((task, examples[task.name]) for task in spec.tasks)
     ]

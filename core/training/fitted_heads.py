@@ -71,11 +71,13 @@ class StartingPoint:
         def fit() -> dict[str, np.ndarray]:
             pooled = self._cached(place, "vectors", lambda: self._embed(place, train, seconds))["pooled"]
             labels = train.labels[: pooled.shape[1]]
+            weights = None if train.weights is None else train.weights[: len(labels)]
             if extra is not None:
                 pooled = np.concatenate([pooled, self._pool(place, extra.sides)], axis=1)
                 labels = np.concatenate([labels, extra.labels])
+                weights = None if weights is None else np.append(weights, extra.weights)  # type: ignore[arg-type]
             features = self.model.head(place).features(torch.tensor(pooled).float()).numpy()
-            linear = fit_cross_validated(features, labels, task, balanced=weighting == "balanced")
+            linear = fit_cross_validated(features, labels, task, weighting == "balanced", weights)
             return {"weight": linear.weight, "bias": linear.bias}
 
         return self._cached(place, f"head-{weighting}", fit) if extra is None else fit()

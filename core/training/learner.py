@@ -110,10 +110,13 @@ class Batcher:
             head = learner.model.head(number)
             targets = head.targets(split.labels if split.targets is None else split.targets)
             self.labels.append(targets.astype(np.float32) if targets.dtype.kind == "f" else targets)
-            weights = np.ones(len(split.labels), np.float32)
+            weights = np.ones(len(split.labels), np.float32) if split.weights is None else split.weights
             # A row with several labels has no one class, so there the head weighs each label.
             if task.kind == "classification" and spec.recipe.class_weights == "balanced":
-                weights *= len(weights) / (len(task.classes) * np.bincount(split.labels)[split.labels])
+                totals = np.bincount(split.labels, weights)[split.labels]
+                weights = (weights * weights.sum(dtype=float) / (len(task.classes) * totals)).astype(
+                    np.float32
+                )
             self.row_weights.append(weights)
         self.pooled = []
         if spec.trains_on_pooled:

@@ -1,11 +1,16 @@
-"""Regularisers. Each is one class and one entry in REGULARISERS; one whose strength is 0 is never built."""
+"""Regularisers. Each is one registered class; one whose strength is 0 is never built."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from tunesemble.core.config.recipe import Recipe
+from tunesemble.core.config.step_cost import StepCost
+from tunesemble.core.errors import InputError
+from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.registry import OURS, REGULARISERS
 from tunesemble.core.training.learner import ForwardOutput, Learner
 
 
@@ -13,6 +18,11 @@ class Regulariser:
     # Whether a CUDA graph can repeat `penalty` and `adjust_gradient`: they read nothing back from the
     # device, use no Python value that varies, and change nothing but the gradient.
     capturable = False
+    # What a user's regulariser adds to a step, for estimates of time and memory. Ours say so in the recipe.
+    cost = StepCost()
+    # The defaults of the `recipe.options` that it reads.
+    options: ClassVar[Mapping[str, Any]] = {}
+    strength_in: ClassVar[Callable[[Recipe], float]]
 
     def __init_subclass__(cls) -> None:
         cls.capturable = vars(cls).get("capturable", False)  # A parent cannot vouch for its child's code.
@@ -21,6 +31,8 @@ class Regulariser:
         """`generator` is seeded anew at every step, and nothing else in training draws from it."""
         self.learner, self.generator = learner, generator
         self.recipe = learner.spec.recipe
+        self.strength = type(self).strength_in(self.recipe)
+        # Tensors to keep for a resume. Make them in `__init__`, and change them in place.
         self.state: dict[str, Tensor] = {}
 
     def penalty(self, clean: ForwardOutput) -> Tensor | float:
@@ -34,6 +46,33 @@ class Regulariser:
         """Called once a step, just before the weights move."""
 
 
+def register_regulariser[R: type[Regulariser]](
+    name: str, options: Mapping[str, Any] | None = None, strength: Callable[[Recipe], float] | None = None
+) -> Callable[[R], R]:
+    """A class decorator. Its strength is `recipe.regularisers.NAME`; ours have keys of their own."""
+
+    def register(unit: R) -> R:
+        if not issubclass(unit, Regulariser):
+            raise InputError(f"{unit.__name__} must be a subclass of Regulariser.")
+        unit.strength_in = strength or (lambda recipe: recipe.regularisers[name])
+        unit.options = {**unit.options, **(options or {})}
+        return REGULARISERS.add(name, unit)
+
+    return register
+
+
+def regularisers_of(spec: ModelSpec) -> list[type[Regulariser]]:
+    """Ours in the order below, in which perturbation reads the gradient before Bregman adds to it."""
+    ours = [unit for unit in REGULARISERS.by_origin[OURS].values() if unit.strength_in(spec.recipe)]
+    plugins = {key.partition(".")[2]: code for key, code in spec.code.items() if key != "head"}
+    return ours + [REGULARISERS.by_origin[code][name] for name, code in plugins.items()]
+
+
+def _bregman(form: str) -> Callable[[Recipe], float]:
+    return lambda recipe: recipe.bregman.ratio * (recipe.bregman.form == form)
+
+
+@register_regulariser("smart", strength=lambda recipe: recipe.smart.strength)
 class Smoothness(Regulariser):
     """SMART: the output should not change when the embeddings move by up to epsilon."""
 
@@ -58,11 +97,10 @@ class Smoothness(Regulariser):
     def penalty(self, clean: ForwardOutput) -> Tensor:
         assert clean.embedded is not None
         shifted = self.learner.output(clean.batch, clean.embedded + self.worst_shift(clean))
-        return self.recipe.smart.strength * self.learner.model.head(clean.batch.task).divergence(
-            shifted, clean.output
-        )
+        return self.strength * self.learner.model.head(clean.batch.task).divergence(shifted, clean.output)
 
 
+@register_regulariser("perturbation", strength=lambda recipe: recipe.perturbation.strength)
 class ParameterPerturbation(Regulariser):
     """Adds the gradient of the loss at theta + epsilon sign(gradient)."""
 
@@ -78,7 +116,7 @@ class ParameterPerturbation(Regulariser):
         torch.sign(gradient.vector, out=weights.values)
         torch.add(self.saved, weights.values, alpha=settings.epsilon, out=weights.values)
         weights.publish()
-        gradient.compute(settings.strength * self.learner.forward(clean.batch).loss, accumulate=True)
+        gradient.compute(self.strength * self.learner.forward(clean.batch).loss, accumulate=True)
         weights.values.copy_(self.saved)
         weights.publish()
 
@@ -90,6 +128,7 @@ class Bregman(Regulariser):
         self.state["teacher"].lerp_(self.learner.weights.values, 1 - (self.recipe.bregman.beta or 0.0))
 
 
+@register_regulariser("bregman_outputs", strength=_bregman("outputs"))
 class BregmanOutputs(Bregman):
     capturable = True
 
@@ -101,9 +140,7 @@ class BregmanOutputs(Bregman):
     def penalty(self, clean: ForwardOutput) -> Tensor:
         self.teacher_weights.publish()
         taught = self.learner.output(clean.batch, model=self.teacher)
-        return self.recipe.bregman.ratio * self.teacher.head(clean.batch.task).divergence(
-            clean.output, taught
-        )
+        return self.strength * self.teacher.head(clean.batch.task).divergence(clean.output, taught)
 
 
 class BregmanParameters(Bregman):
@@ -114,6 +151,7 @@ class BregmanParameters(Bregman):
         self.state["teacher"] = learner.weights.values.clone()
 
 
+@register_regulariser("bregman_euclidean", strength=_bregman("euclidean"))
 class BregmanEuclidean(BregmanParameters):
     capturable = True
 
@@ -126,10 +164,11 @@ class BregmanEuclidean(BregmanParameters):
         distance = difference.dot(difference).sqrt()
         # The root has no gradient at zero; 0 is a subgradient there.
         self.learner.gradient.vector.addcmul_(
-            difference, torch.where(distance > 0, self.recipe.bregman.ratio / distance, 0)
+            difference, torch.where(distance > 0, self.strength / distance, 0)
         )
 
 
+@register_regulariser("bregman_kl", strength=_bregman("kl"))
 class BregmanKl(BregmanParameters):
     """KL(p, q) between the softmaxes of each tensor. Its gradient is p (d - p.d), d = theta - teacher."""
 
@@ -153,18 +192,4 @@ class BregmanKl(BregmanParameters):
             torch.softmax(values, 0, out=shares)
             torch.sub(values, teacher, out=difference)
             difference -= shares.dot(difference)
-            gradient.addcmul_(shares, difference, value=self.recipe.bregman.ratio)
-
-
-def _bregman(form: str) -> Callable[[Recipe], object]:
-    return lambda recipe: recipe.bregman.ratio and recipe.bregman.form == form
-
-
-# Each with the test for whether a recipe uses it. Perturbation reads the gradient before Bregman adds to it.
-REGULARISERS: dict[type[Regulariser], Callable[[Recipe], object]] = {
-    Smoothness: lambda recipe: recipe.smart.strength,
-    ParameterPerturbation: lambda recipe: recipe.perturbation.strength,
-    BregmanOutputs: _bregman("outputs"),
-    BregmanEuclidean: _bregman("euclidean"),
-    BregmanKl: _bregman("kl"),
-}
+            gradient.addcmul_(shares, difference, value=self.strength)

@@ -18,7 +18,7 @@ from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.training.graphs import Capture, Graphs, default_capture
 from tunesemble.core.training.learner import Batch, Batcher, Learner
 from tunesemble.core.training.optimiser import Optimiser
-from tunesemble.core.training.regularisers import REGULARISERS, Regulariser
+from tunesemble.core.training.regularisers import Regulariser, regularisers_of
 from tunesemble.core.training.sampling import plan_steps
 from tunesemble.core.training.schedules import SCHEDULES
 from tunesemble.core.training.surgery import SURGERIES
@@ -60,9 +60,7 @@ class Trainer:
         self.batcher = Batcher(self.learner, data, used_words)
         self.optimiser = Optimiser(self.learner.model, self.learner.weights, self.learner.gradient)
         self.generator = torch.Generator(device)
-        self.regularisers = [
-            unit(self.learner, self.generator) for unit, used in REGULARISERS.items() if used(recipe)
-        ]
+        self.regularisers = [unit(self.learner, self.generator) for unit in regularisers_of(spec)]
         self.surgery = SURGERIES[recipe.surgery](self.learner.gradient.vector, len(data))
         compete = tasks_compete(recipe, spec.tasks)
         weights = [recipe.task_weights[task.name] if compete else 1.0 for task in spec.tasks]

@@ -21,11 +21,13 @@ from tunesemble.core.data.examples import read_labelled, stream_unlabelled
 from tunesemble.core.data.kinds.label_sets import joined_labels
 from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
+from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.reliability import confidences
 from tunesemble.core.store.pinned import PinnedStorage
 from tunesemble.core.store.storage import Storage, canonical
 from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.user_code import Plugin, Trust, load_stored, read_stored
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
 from tunesemble.ensembling.export.manifest import read_manifest
@@ -44,7 +46,9 @@ class Export:
         tasks: Each task by name.
     """
 
-    def __init__(self, location: str | os.PathLike[str], download: bool = False) -> None:
+    def __init__(
+        self, location: str | os.PathLike[str], download: bool = False, trust_code: Trust = False
+    ) -> None:
         storage = Storage(location)
         if not storage.exists(EXPORT_MANIFEST) and storage.exists(f"export/{EXPORT_MANIFEST}"):
             storage = Storage(storage.url("export"))  # A study folder stands for its export.
@@ -61,11 +65,17 @@ class Export:
         if storage.is_local or download:
             tokenizers = {tokenizer_file(digest) for spec in specs.values() for digest in spec.tokenizers}
             storage = PinnedStorage(storage.url(), [*map(member_file, members), *tokenizers])
-        self.storage = storage
+        self.storage, self.trust_code = storage, trust_code
+        self.plugins = read_stored(self.manifest.get("plugins", ()), storage.read, storage.url)
+        heads = {spec.code.get("head") for spec in specs.values()}
+        self._load([plugin for plugin in self.plugins if plugin.sha256 in heads])
         self.members = {
             name: StoredModel.of(spec, storage, member_file(name), members[name]["sha256"])
             for name, spec in specs.items()
         }
+
+    def _load(self, plugins: Sequence[Plugin]) -> None:
+        load_stored(plugins, self.trust_code, self.storage.url, "pass --trust-code or trust_code=True, or ")
 
     def __repr__(self) -> str:
         tasks = ", ".join(f"{name!r} ({task.kind})" for name, task in self.tasks.items())
@@ -235,6 +245,10 @@ class Export:
             >>> model.evaluate("labelled.csv", task="topic")["score"]
         """
         known = self.task(task)
+        if not METRICS.is_ours(known.metric):  # Predicting needs no metric, so only now is it asked for.
+            self._load(self.plugins)
+            for plugin in self.plugins:
+                plugin.use()
         if against and _shape(against.task(known.name)) != _shape(known):
             raise InputError(
                 f"The two exports mean different things by {known.name!r}: their classes or texts differ."

@@ -9,6 +9,7 @@ import numpy as np
 
 from tunesemble.core.config.exported import SEEN, member_file, tokenizer_file
 from tunesemble.core.errors import RunError
+from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.store.folder import FORMAT, StudyFolder
 from tunesemble.core.store.ownership import rewriting
@@ -17,6 +18,7 @@ from tunesemble.core.store.storage import Damaged, Storage, StorageError
 from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.store.token_store import read_tokenizer
 from tunesemble.core.training.retraining import with_dev
+from tunesemble.core.user_code import plugin_file
 from tunesemble.ensembling.export.committee import member_predictions
 from tunesemble.ensembling.export.manifest import write_manifest
 from tunesemble.ensembling.export.seen_rows import may_be_chosen_on_holdout, seen_by_study
@@ -68,11 +70,15 @@ def write_export(
     learnt_holdout: bool = False,
 ) -> Export:
     """An export that was there before stays until the new one has passed."""
+    needed = {model.spec.code.get("head") for model in members.values()}
+    needed |= {METRICS.origins[folder.tasks[task].metric] for task in choice.tasks}
+    plugins = [plugin for plugin in folder.plugins if plugin.sha256 in needed]
     manifest = {
         "format": FORMAT,
         "study": folder.study.name,
         "digest": choice.digest,
         "with_dev": list(learnt_dev),
+        "plugins": [plugin.record for plugin in plugins],
         "tasks": {
             task: {
                 "task": folder.tasks[task].model_dump(mode="json"),
@@ -87,15 +93,17 @@ def write_export(
     }
     with rewriting(folder.storage, name) as path:
         draft = Storage(path)
+        for plugin in plugins:
+            draft.write(plugin_file(plugin.sha256), plugin.source)
         for member, model in members.items():
             store_model(draft, member, model.spec, model.read_weights(), model.storage)
         with_holdout = learnt_holdout or may_be_chosen_on_holdout(folder, choice.digest)
         draft.write(SEEN, seen_by_study(folder, with_holdout).tobytes())
         write_manifest(path, manifest)
-        _prove(Export(path), folder, recorded)
+        _prove(Export(path, trust_code=True), folder, recorded)
         finish(path)
         write_manifest(path, manifest)  # Now with the finisher's files.
-    return Export(folder.storage.url(name))
+    return Export(folder.storage.url(name), trust_code=[plugin.sha256 for plugin in plugins])
 
 
 def store_model(storage: Storage, name: str, spec: AnySpec, weights: bytes, source: Storage) -> StoredModel:

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tunesemble.core.errors import InputError
+from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.models.pretrained import locate
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.search.cluster.placement import Node
@@ -62,7 +62,10 @@ def open_on_this_node(location: str, study_id: str | None = None) -> StudyFolder
             locate(name)
     except Exception as error:
         raise InputError(f"{node} cannot get the encoder from {location}: {error}") from None
-    return folder
+    try:
+        return folder.with_plugins(trusted=True)  # The command that started this search has run them.
+    except (InputError, RunError) as error:
+        raise InputError(f"{node} cannot run the study's {error}") from None
 
 
 def _check_this_node(location: str, study_id: str, node: Node) -> int | None:

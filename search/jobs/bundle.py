@@ -13,6 +13,7 @@ from tunesemble.core.config.study_file import FILE_KEYS
 from tunesemble.core.data.files import open_bytes
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.pretrained import locate
+from tunesemble.core.user_code import remember, run_listed
 from tunesemble.search.jobs.entry import EARLIER, ENCODER_INDEX, PIECE, STUDY
 
 # Ray's dashboard takes at most 100 MiB in one request.
@@ -40,6 +41,12 @@ def pack(study: Study, frames: Mapping[str, Any], encoders: Iterable[str], scrat
                     sent[source] = f"table-{len(sent)}"
                     _copy_table(source, frames, contents / sent[source])
                 task[key] = sent[source]
+    plugins = run_listed(study.plugins)
+    remember(plugins)  # For the folder that will be pulled.
+    settings["plugins"] = [f"plugin-{place}/{plugin.name}" for place, plugin in enumerate(plugins)]
+    for file, plugin in zip(settings["plugins"], plugins, strict=True):
+        (contents / file).parent.mkdir()
+        (contents / file).write_bytes(plugin.source)
     folders = {name: f"encoder-{place}" for place, name in enumerate(encoders) if Path(name).is_dir()}
     (contents / STUDY).write_text(json.dumps(settings, ensure_ascii=False), encoding="utf-8")
     (contents / ENCODER_INDEX).write_text(json.dumps(folders))

@@ -35,6 +35,7 @@ def unpack(pieces: int, target: Path) -> None:
 
 def run(pieces: str, *options: str) -> int:
     from tunesemble.core.models.pretrained import ENCODER_PATHS
+    from tunesemble.core.user_code import TRUST_VARIABLE
 
     # Workers would inherit the bundle, and with it the holdout.
     config = json.loads(os.environ[JOB_CONFIG]) | {"runtime_env": {}}
@@ -47,6 +48,8 @@ def run(pieces: str, *options: str) -> int:
             options = (*options, f"--from={bundle / EARLIER}")
         # Ray signals every process of a job. This one stays to clean up.
         signal.signal(signal.SIGTERM, lambda *_: None)
+        # A new head has never seen the earlier versions of a plugin that the folder may keep.
+        os.environ[TRUST_VARIABLE] = "1"
         return subprocess.call(
             [sys.executable, "-m", "tunesemble", "run", str(bundle / STUDY), *options],
             env=os.environ | {JOB_CONFIG: json.dumps(config), ENCODER_PATHS: json.dumps(encoder_paths)},

@@ -81,7 +81,7 @@ def _start_local_ray(scratch: Path) -> Node:
 
 
 def drive(location: str, budget_end: float, scratch: Path) -> None:
-    folder = StudyFolder(location)
+    folder = StudyFolder(location).with_plugins(trusted=True)
     space, tell = Space.of_folder(folder), partial(_tell, scratch)
     if address := cluster_address():
         # An unfinished trial may be from before the study changed encoders.

@@ -21,9 +21,10 @@ FILES = [
     for path in sorted(EXAMPLES.rglob("*"))
     if path.is_file() and not {"data", "__pycache__"} & {*path.relative_to(EXAMPLES).parts}
 ]
-STUDIES = [path for path in FILES if path.suffix == ".yaml"]
-# Each has a test of its own, here or in a test file beside this one.
-OTHERS = ["make_sample.py", "multilabel.py", "notebook.ipynb"]
+# Each has a test of its own, here or in the test file of its feature.
+OTHERS = ["make_sample.py", "multilabel.py", "notebook.ipynb", "row_weights.py"]
+OTHERS += ["own_code/parts.py", "own_code/study.yaml"]
+STUDIES = [path for path in FILES if path.suffix == ".yaml" and str(path.relative_to(EXAMPLES)) not in OTHERS]
 
 
 def test_every_example_is_of_a_kind_that_is_checked_here():

@@ -7,6 +7,7 @@ import pandas as pd
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.kinds.base import LabelReader, refuse_constant, refuse_too_many
 from tunesemble.core.data.labels import (
+    are_numbers,
     class_indices,
     name_classes,
     parse_classes,
@@ -36,6 +37,11 @@ class Classes(LabelReader):
         refuse_too_many(distinct, len(train), task, train, name, "a regression")
         if distinct > 2 and METRICS[task.metric].two_classes_only:
             raise InputError(f"{name}: {task.metric} needs two classes, but {task.label!r} has {distinct}.")
+        if distinct > 2 and METRICS[task.metric].ordered and not are_numbers(train["label"].unique()):
+            raise InputError(
+                f"{name}: {task.metric} needs classes in order, but those of {task.label!r} are not all "
+                "numbers. Write them as 1, 2, 3 and so on."
+            )
         return task.model_copy(update={"classes": self.names(train["written"], task)})
 
     def by_class(self, rows: pd.DataFrame) -> pd.DataFrame:

@@ -125,14 +125,16 @@ def test_the_encoder_changes_the_weights(bert, tmp_path):
 
 def test_every_key_and_both_sides_of_every_condition_are_tried(bert):
     # A study folder caches fitted heads, so test_fitted_heads.py tries `head_init`.
-    assert {*CHANGES, "encoder", "head_init"} == {*Recipe().flat(), "task_weights.score"}
+    # `head` and `options` need a plugin, so test_plugins.py tries those.
+    assert {*CHANGES, "encoder", "head_init", "head"} == {*Recipe().flat(), "task_weights.score"}
     tasks = tasks_and_examples()[0]
     idle = {
         key.removesuffix(".score")
         for key, (_, contexts) in CHANGES.items()
         if any(unmet_need(key, make_spec(bert, context).recipe, tasks) for context in contexts)
     }
-    assert set(CONDITIONS) - idle == {"surgery", "task_weighting", "head_init"}  # The first two are refused.
+    refused = {"surgery", "task_weighting"}
+    assert set(CONDITIONS) - idle == refused | {"head_init", "head", "options"}
 
 
 # The other keys are sampled before any that has a condition, so no order could be wrong for them.
