@@ -13,15 +13,13 @@ import pandas as pd
 import psutil
 import pytest
 import requests
-import torch
-from support.faults import Running, open_folder
+from support.faults import Running, open_folder, undisturbed_weights
 from support.real_servers import BUCKET, Cluster, s3_server, wait_for
 from support.studies import COMMAND, command, snapshot, write_study
 
 import tunesemble
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import kept_checkpoints
-from tunesemble.core.training.trial import run_trial
 
 SIGNATURE = "a-signature-that-must-not-leak"
 ON_A_WORKER, ON_THE_HEAD = "so a worker does that", "Going on without a GPU"
@@ -103,19 +101,6 @@ def serving(folder):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
-
-
-def undisturbed_weights(folder, scratch):
-    """The same proposals, trained in one go in this process."""
-    fresh = shutil.copytree(folder, scratch, ignore=shutil.ignore_patterns("step-*", "outcome.json"))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        for trial in StudyFolder(fresh).trials():
-            list(run_trial(StudyFolder(fresh), trial.number, torch.device("cpu")))
-    finally:
-        torch.set_num_threads(threads)
-    return weights(fresh)
 
 
 def weights(folder):
@@ -203,7 +188,7 @@ def test_a_job_survives_its_sender_a_stop_and_a_dying_node(cluster, remotely, en
     assert {checkpoint.name for checkpoint in kept} == tunesemble.load(pulled).members.keys()
     assert tunesemble.status(pulled)["trials"] == {"complete": 2, "pruned": 0, "failed": 0}
     assert saved.items() <= StudyFolder(pulled).checkpoints().items()
-    assert weights(pulled) == undisturbed_weights(pulled, tmp_path / "undisturbed")
+    assert weights(pulled) == undisturbed_weights(pulled, tmp_path / "undisturbed", range(2))
     wait_for(lambda: not list(cluster.folder.glob("session_*/logs/*.tar")))
     assert_no_secret(cluster, folder)
 

@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import shutil
 import subprocess
 import tempfile
 import time
@@ -14,6 +15,7 @@ import torch
 
 import tunesemble
 from support.studies import COMMAND
+from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.training.trial import run_trial
 from tunesemble.pipeline import Plan
 from tunesemble.reports.tracking.tracker import import_mlflow, tracking_uri
@@ -69,6 +71,14 @@ def run_without_ray(study, out):
     """`run`, which finds its trials done. test_faults.py shows that Ray trains the same ones."""
     search_without_ray(open_folder(study, out, searching=True))
     return tunesemble.run(study, out=out)
+
+
+def undisturbed_weights(folder, scratch, numbers):
+    """The digests of those trials' checkpoints, when trained in one go in this process."""
+    fresh = shutil.copytree(folder, scratch, ignore=shutil.ignore_patterns("step-*", "outcome.json"))
+    with one_thread():
+        made = [each for number in numbers for each in run_trial(StudyFolder(fresh), number, CPU)]
+    return {checkpoint.name: checkpoint.weights_sha256 for checkpoint in made}
 
 
 def essence(trial):

@@ -51,6 +51,11 @@ def _reserve(port):
         return True
 
 
+def is_listening(host, port):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
 class Server:
     def __init__(self, arguments, environment, log):
         self.log = log
@@ -96,7 +101,7 @@ class Server:
 
 
 @contextmanager
-def s3_server(folder):
+def s3_server(folder, host="127.0.0.1"):
     """Yields the environment that leads a client to it, and a client."""
     import s3fs
 
@@ -114,6 +119,7 @@ def s3_server(folder):
         "dir": folder,
         "ip": "127.0.0.1",
         "ip.bind": "127.0.0.1",
+        "s3.ip.bind": host,
         "master.telemetry": "false",
         "master.peers": "none",
         "master.volumeSizeLimitMB": 256,
@@ -123,19 +129,14 @@ def s3_server(folder):
         "s3.config": folder / "s3.json",
         "s3.port.iceberg": 0,
     }
-    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    endpoint = f"http://{host}:{ports['s3.port']}"
     client = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=endpoint, use_listings_cache=False)
-
-    def is_up():
-        with suppress(OSError):
-            socket.create_connection(("127.0.0.1", ports["s3.port"])).close()
-            return True
 
     arguments = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
     server = Server(arguments, {"HOME": str(folder)}, folder / "server.log")
     try:
-        server.wait_until(is_up)
-        assert server.listening_addresses() == {"127.0.0.1"}
+        server.wait_until(lambda: is_listening(host, ports["s3.port"]))
+        assert server.listening_addresses() == {"127.0.0.1", host}
         client.mkdir(BUCKET)
         client.pipe_file(f"{BUCKET}/ready", b"Returns once a volume takes writes.")
         environment = {
