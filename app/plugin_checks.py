@@ -23,7 +23,11 @@ from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.storage import Storage
 from tunesemble.core.user_code import Plugin
 
-LOSSES = {"regression": ("squared_error", "correlation")}  # For any other kind, only log loss.
+LOSSES = {
+    "classification": ("log_loss",),
+    "regression": ("squared_error", "correlation"),
+    "multilabel": ("brier",),
+}
 MOST_ROWS = 2_000
 MOST_RESCORED = 20
 
@@ -33,8 +37,8 @@ def check_plugins(study: Study, plugins: Sequence[Plugin], dataset: Dataset, sto
         if not METRICS.is_ours(name := data.task.metric):
             with _blaming(plugins, METRICS, name):
                 _try_metric(METRICS[name], data.task, label_array(data.dev.head(MOST_ROWS), data.task))
-                if data.facts["unknown_classes"] and data.task.kind == "classification":
-                    _try_unknown_class(METRICS[name], len(data.task.classes))
+                if data.facts["unknown_classes"]:
+                    _try_unknown_class(METRICS[name], data.task)
             if storage.exists(MANIFEST):
                 _refuse_other_scores(StudyFolder(storage.url()), data.task, plugins)
     values = _mentioned(study)
@@ -83,13 +87,14 @@ def _blaming(plugins: Sequence[Plugin], registry: Registry[Any], name: str) -> I
 def _try_metric(metric: Metric, task: Task, labels: np.ndarray) -> None:
     if metric.sign not in (1, -1):
         raise InputError(f"sign must be 1 or -1, not {metric.sign!r}")
-    losses = LOSSES.get(task.kind, ("log_loss",))
+    losses = LOSSES[task.kind]
     if not (metric.loss is None or callable(metric.loss) or metric.loss in losses):
         raise InputError(f"loss must be a function or {' or '.join(losses)}, not {metric.loss!r}")
     good = _nearly_right(task, labels)
     bad = _nearly_right(task, np.roll(labels, len(labels) // 2, axis=0))
     better, worse = metric.score(good, labels), metric.score(bad, labels)
-    for score in better, worse:
+    guess = metric.score(np.broadcast_to(good.mean(0), good.shape), labels)  # The report scores this.
+    for score in better, worse, guess:
         if not (np.ndim(score) == 0 and np.isfinite(score) and metric.bounds[0] <= score <= metric.bounds[1]):
             raise InputError(f"it gave {score!r:.40}, not a number within its bounds {metric.bounds}")
     if metric.sign * (better - worse) < 0:
@@ -114,12 +119,15 @@ def _nearly_right(task: Task, labels: np.ndarray) -> np.ndarray:
     return 0.8 * truth + 0.2 * (noise / noise.sum(1, keepdims=True) if labels.ndim == 1 else noise)
 
 
-def _try_unknown_class(metric: Metric, classes: int) -> None:
+def _try_unknown_class(metric: Metric, task: Task) -> None:
+    count = len(task.classes)
+    labels = np.eye(count + 1) if task.kind == "multilabel" else np.arange(count + 1)
     try:
-        metric.score(np.full((classes + 1, classes), 1 / classes), np.arange(classes + 1))
-    except IndexError:
+        metric.score(np.full((count + 1, count), 1 / count), labels)
+    except (IndexError, ValueError):
         raise InputError(
-            f"it fails on the label {classes}, which stands for the holdout's classes that train lacks"
+            f"it fails on label {count}, one past the last, which stands for the holdout's classes that "
+            "train lacks"
         ) from None
 
 

@@ -50,10 +50,11 @@ class Facts:
         """Of the holdout's interval. A loss has no fixed scale, so there it is the share of the upper end."""
         if self.holdout is None or self.holdout.score is None:
             return 0.0
-        if math.isinf(METRICS[self.metric].bounds[1]):
+        if math.isinf(most := METRICS[self.metric].bounds[1]):
             # Halved, since a loss that is known to within a third is as useful as an accuracy within .15.
-            return self.holdout.width / self.holdout.high / 2 if self.holdout.high else self.holdout.width
-        return self.holdout.width
+            size = max(abs(self.holdout.low or 0), abs(self.holdout.high or 0))
+            return self.holdout.width / size / 2 if size else self.holdout.width
+        return self.holdout.width / max(most, 1)  # A user's metric may be a percentage.
 
     @property
     def shortfall(self) -> float:

@@ -177,6 +177,46 @@ def test_a_users_layers_start_as_torch_makes_them_and_each_setting_changes_the_w
     assert len(run(make_trainer(encoder, base | {"options.hidden": 8}))) < len(plain)
 
 
+OTHER_KINDS = """
+from torch import nn
+from tunesemble.plugins import LabelSetHead, Metric, ScoreHead, register_head, register_metric
+
+def hamming(probabilities, labels, weights):
+    return weights @ ((probabilities > 0.5) != labels).mean(1) / weights.sum()
+
+register_metric(Metric.of(hamming, "multilabel", bounds=(0, 1), sign=-1, threshold=True))
+register_metric(Metric.of(lambda s, y, w: -(w @ abs(s - y) ** 3) / w.sum(), "regression", name="gain"))
+
+for kind, base in (("multilabel", LabelSetHead), ("regression", ScoreHead)):
+    @register_head("plain", kind)
+    class Plain(base):
+        def __init__(self, task, recipe, inputs):
+            super().__init__(task, recipe, inputs)
+            self.layer = nn.Linear(inputs, len(task.classes) or 1)
+
+        def forward(self, pooled, dropout):
+            return self.layer(self.features(pooled)).squeeze(1)
+"""
+
+
+@pytest.mark.slow
+def test_the_other_kinds_of_task_take_heads_and_metrics_too(encoder):
+    study, tables = study_with(OTHER_KINDS, encoder, recipe={"head": "plain"}), make_tables(80)
+    tags = tables["topic"].assign(label=lambda rows: rows["label"] + ["|new", "|old"] * 40)
+    study["tasks"] = {
+        "tags": MATCH | {"kind": "multilabel", "text": "text", "metric": "hamming", "train": tags},
+        "score": MATCH | {"kind": "regression", "metric": "gain", "train": tables["score"]},
+    }
+    tunesemble.train(study, out="out", set={"search.checkpoints": 1})
+    holdouts = [task["holdout"] for task in tunesemble.export("out")["tasks"].values()]
+    assert all(each["low"] < each["score"] < each["high"] for each in holdouts)
+    assert holdouts[0]["score"] > 0 > holdouts[1]["score"]
+
+    rare = tags[:20].assign(text=lambda rows: rows["text"] + " a", label=["unseen|new", *tags["label"][1:20]])
+    with pytest.raises(InputError, match=r"'hamming' of parts\.py.*fails on label 5"):
+        tunesemble.check(study, set={"tasks.tags.holdout": rare})
+
+
 def test_a_module_is_found_by_name_and_travels_with_a_job(encoder, tmp_path, monkeypatch):
     (library := tmp_path / "library" / "team").mkdir(parents=True)
     (library / "scoring.py").write_text(PARTS)

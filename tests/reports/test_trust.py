@@ -1,7 +1,9 @@
+import math
 from dataclasses import replace
 
 import pytest
 
+from tunesemble.core.metrics import METRICS
 from tunesemble.core.scores import UNMEASURED, ClassScores, Estimate, Reliability, Score
 from tunesemble.reports.trust import RULES, Facts, judge
 
@@ -56,6 +58,15 @@ CASES = [
 def test_each_rule(changes, answer, rule):
     trust = judge({"t": replace(SOUND, **changes)}, openings=1)
     assert (trust.answer, [doubt.rule for doubt in trust.doubts]) == (answer, [rule] if rule else [])
+
+
+@pytest.mark.parametrize(
+    ("bounds", "score", "reach", "answer"), [((0, 100), 80, 3, "yes"), ((-math.inf, math.inf), -10, 9, "no")]
+)
+def test_a_users_metric_is_judged_on_its_own_scale(bounds, score, reach, answer, monkeypatch):
+    monkeypatch.setitem(METRICS, "own", replace(METRICS["accuracy"], bounds=bounds))
+    facts = replace(SOUND, metric="own", dev=held(score, reach), holdout=held(score, reach))
+    assert judge({"t": facts}, openings=1).answer == answer
 
 
 def test_every_answer_of_every_rule_has_a_case():
