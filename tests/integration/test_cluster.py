@@ -8,6 +8,7 @@ import threading
 from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -197,7 +198,12 @@ def test_trials_share_a_gpu_with_the_data_and_the_folder_in_a_bucket(cluster, re
     s3[1].put_file(str(study.parent / "topic.csv"), f"{BUCKET}/data/topic.csv")
     (study.parent / "topic.csv").unlink()
     out = f"s3://{BUCKET}/shared"
+    plugin = Path(shutil.copy(Path(__file__).parents[2] / "examples/own_code/parts.py", tmp_path))
     changes = [
+        "plugins=[parts.py]",
+        "tasks.match.metric=f2",
+        "recipe.head=mlp",
+        "recipe.regularisers.logit_decay=0.01",
         f"tasks.topic.train=s3://{BUCKET}/data/topic.csv",
         "resources.gpus_per_trial=0.5",
         "search.trials=2",
@@ -205,12 +211,14 @@ def test_trials_share_a_gpu_with_the_data_and_the_folder_in_a_bucket(cluster, re
     ]
     sent = remotely("submit", study, "--out", out, *(f"--set={change}" for change in changes))
     job = sent.stdout.strip()
+    plugin.unlink()
     assert "A trial takes 1 CPU and 0.5 GPUs; 2 fit now." in sent.stderr
     wait_during(cluster, job, lambda: len(cluster.worker.named(WORKER)) == 2)
     wait_during(cluster, job, lambda: dashboard(cluster, f"/api/jobs/{job}")["status"] == "SUCCEEDED")
 
     pulled = tmp_path / remotely("jobs", "pull", out, "--weights").stdout.strip()
     assert json.loads((pulled / "summary.json").read_text())["trials"]["complete"] == 2
+    assert len(tunesemble.predict(pulled, ["bread"], "topic", trust_code=True)) == 1
     assert len(list(pulled.glob("trials/*/*.safetensors"))) == 4
     assert (
         ON_A_WORKER in (log := dashboard(cluster, f"/api/jobs/{job}/logs")["logs"]) and ON_THE_HEAD not in log
