@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tunesemble.core.metrics import METRICS, Metric
+from tunesemble.core.metrics import METRICS, SMALLEST_PROBABILITY, Metric
 
 STEP = 0.125
 CUTS = np.arange(-12, 8 + STEP, STEP)  # in log odds
@@ -17,11 +17,10 @@ SLOPES = np.array([0.0, 0.25, 0.5, 0.75, 1.0])  # from one cut for all, to one i
 # A label's cut is its mean under weights of exp(EVIDENCE x rows gained), times a Gaussian around the line.
 EVIDENCE, SPREAD = 1.0, 1.0
 FOLDS = 5
-EDGE = 1e-7  # keeps log odds finite
 
 
-def log_odds(probabilities: ArrayLike) -> np.ndarray:
-    inside = np.clip(probabilities, EDGE, 1 - EDGE)
+def log_odds(probabilities: ArrayLike, edge: float = SMALLEST_PROBABILITY) -> np.ndarray:
+    inside = np.clip(probabilities, edge, 1 - edge)
     return np.log(inside / (1 - inside))
 
 

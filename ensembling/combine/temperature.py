@@ -28,7 +28,7 @@ class Calibration:
         return softmax(self.scale(_logarithms(probabilities)))
 
     def apply_to_labels(self, probabilities: np.ndarray) -> np.ndarray:
-        return sigmoid(log_odds(probabilities) / self.temperature + self.shift)
+        return sigmoid(_label_logits(probabilities) / self.temperature + self.shift)
 
     def scale(self, logarithms: np.ndarray) -> np.ndarray:
         logits = logarithms / self.temperature
@@ -91,7 +91,7 @@ def fit_label_calibration(
 
     rows = np.random.default_rng(0).permutation(len(labels))
     rows = rows[: max(MOST_VALUES // probabilities.shape[1], FEWEST_ROWS)]
-    logits, truth = log_odds(probabilities[rows]).ravel(), labels[rows].ravel() > 0
+    logits, truth = _label_logits(probabilities[rows]).ravel(), labels[rows].ravel() > 0
     targets = np.where(truth, 1 - 1 / (truth.sum() + 2), 1 / ((~truth).sum() + 2))
 
     def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
@@ -104,6 +104,11 @@ def fit_label_calibration(
     fitted = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", bounds=LABEL_LIMITS, tol=1e-6)
     log_temperature, shift = fitted.x.round(4).tolist()
     return Calibration(float(np.exp(log_temperature)), shift)
+
+
+def _label_logits(probabilities: np.ndarray) -> np.ndarray:
+    """Clipped so late that even a vote's tie-breaks keep their order, which average precision reads."""
+    return log_odds(probabilities.astype(np.float64, copy=False), edge=1e-14)
 
 
 def _logarithms(probabilities: np.ndarray) -> np.ndarray:

@@ -63,7 +63,7 @@ def score_table(task: TaskEvidence) -> pd.DataFrame:
 
 def guessing_score(task: TaskEvidence) -> float:
     """On dev, of one answer for every text: the training classes' shares, or the mean label."""
-    guess = np.array(task.task.mean)
+    guess: np.ndarray = np.array(task.task.mean)
     if task.task.kind == "multilabel":
         guess = np.array(task.task.shares)
     elif task.task.classes:

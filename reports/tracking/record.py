@@ -293,6 +293,9 @@ class MlflowRecord:
                 metrics[f"ensemble_dev/{self.tasks[task]}"] = scores.dev
             if scores.holdout and scores.holdout.score is not None:
                 metrics[f"ensemble_holdout/{self.tasks[task]}"] = scores.holdout.score
+                for metric, other in (scores.holdout.others or {}).items():
+                    if other.score is not None:
+                        metrics[f"ensemble_holdout_{metric}/{self.tasks[task]}"] = other.score
         tags = {
             "location": self.folder.storage.url("export"),
             "digest": summary.digest,

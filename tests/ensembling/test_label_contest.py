@@ -77,6 +77,14 @@ def test_the_contest_scores_out_of_fold_and_calibration_changes_no_label():
     assert after < 0.6 * before
 
 
+def test_calibrating_a_vote_keeps_the_order_of_rows():
+    predictions, labels = simulate("mean_average_precision", models=3, rows=200)
+    metric = METRICS["mean_average_precision"]
+    ensemble = fit(predictions, labels, metric.name, combiner="majority_vote", folds=2)
+    before = metric.score(ensemble.blend.apply(predictions), labels)
+    assert metric.score(ensemble.predict_proba(predictions), labels) == pytest.approx(before, abs=1e-9)
+
+
 def test_stacking_is_logistic_regression_with_a_bias_for_each_label():
     predictions, labels = simulate("micro_f1", models=2, rows=5000)
     blend = stack_labels(sample_of(predictions, labels, "micro_f1"), Blend([0, 1], [0.5, 0.5]))

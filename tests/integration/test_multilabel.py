@@ -65,6 +65,10 @@ def test_the_example_learns_and_every_model_is_scored_at_its_thresholds(home, fo
     assert set(task["holdout"]["others"]) == {"micro_f1", "mean_average_precision"}
     assert task["holdout"]["score"] > 0.8 and task["tfidf"]["holdout"] > 0.8
     assert [trial.state for trial in StudyFolder(folder).trials()] == ["complete"] * 4
+    client = import_mlflow().MlflowClient(f"sqlite:///{next(folder.rglob('*.db'))}")
+    runs = client.search_runs([client.get_experiment_by_name("tickets").experiment_id])
+    logged = [run.data.metrics.get("ensemble_holdout_micro_f1/tags") for run in runs]
+    assert task["holdout"]["others"]["micro_f1"]["score"] in logged
     assert "Labels, weakest first" in (folder / "report.html").read_text()
 
 

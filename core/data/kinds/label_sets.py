@@ -121,7 +121,8 @@ class LabelSets(LabelReader):
 
     def facts(self, encoded: dict[str, pd.Series], task: Task) -> dict[str, dict]:
         counts = {role: self.to_array(labels, task).sum(0).tolist() for role, labels in encoded.items()}
-        facts = {"balance": {role: dict(zip(task.classes, n, strict=True)) for role, n in counts.items()}}
+        balance = {role: dict(zip(task.classes, n, strict=True)) for role, n in counts.items()}
+        facts: dict[str, dict] = {"balance": balance}
         if "" not in (task.missing or ()):  # These may be blanks that were never labelled.
             facts["empty_sets"] = {role: int((labels == "").sum()) for role, labels in encoded.items()}
         return facts
