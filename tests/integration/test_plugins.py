@@ -19,6 +19,9 @@ import tunesemble
 from tunesemble import InputError, RunError
 from tunesemble.core.config.study_file import load_study
 from tunesemble.core.metrics import METRICS
+from tunesemble.core.models.model import initial_weights
+from tunesemble.core.models.pretrained import find_pretrained
+from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.user_code import TRUST_VARIABLE, run_listed
 from tunesemble.plugins import Metric, register_metric
@@ -115,6 +118,20 @@ assert pathlib.Path("ran").exists()
     monkeypatch.setattr(sys, "path", sys.path.copy())
     served = mlflow.pyfunc.load_model("moved").predict(pd.DataFrame({"text": ["same same w1", "w1 w2 w3"]}))
     assert served["prediction"].tolist() == [1, 0]
+
+
+@pytest.mark.slow
+def test_a_later_study_takes_over_the_head_only_if_it_has_that_head_too(own):
+    run_listed([str(EXAMPLE / "parts.py")])
+    start = find_pretrained(str(own / "export"))
+    member, stored = start.source.member, start.source.member.tensors()
+    same, linear = (
+        initial_weights(ModelSpec.of(recipe, StudyFolder(own).tasks), start)
+        for head in ("mlp", "linear")
+        for recipe in [member.recipe.with_values({"encoder": str(own / "export"), "head": head})]
+    )
+    assert same.keys() == stored.keys() and all(torch.equal(same[name], stored[name]) for name in stored)
+    assert linear.keys() ^ stored.keys() >= {"heads.0.dense.weight", "heads.0.layers.0.weight"}
 
 
 @pytest.mark.slow
