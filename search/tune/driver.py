@@ -80,8 +80,7 @@ def _start_local_ray(scratch: Path) -> Node:
     return replace(node, gpus=min(node.gpus, len(cards)), gpu_memory=min(cards, default=None))
 
 
-def drive(location: str, budget_end: float, scratch: Path) -> None:
-    folder = StudyFolder(location).with_plugins(trusted=True)
+def drive(folder: StudyFolder, budget_end: float, scratch: Path) -> None:
     space, tell = Space.of_folder(folder), partial(_tell, scratch)
     if address := cluster_address():
         # An unfinished trial may be from before the study changed encoders.
@@ -129,11 +128,12 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, args=[scratch], daemon=True).start()
     verdict = Verdict()
     try:
+        folder = StudyFolder(location).with_plugins(trusted=True)  # The parent has run them.
         if work == "search":
-            drive(location, float(argument), scratch)
+            drive(folder, float(argument), scratch)
         else:
             stage, tell = Stage.model_validate_json(argument), partial(_tell, scratch)
-            verdict = run_stage(str(cluster_address()), StudyFolder(location), stage, scratch, tell)
+            verdict = run_stage(str(cluster_address()), folder, stage, scratch, tell)
     except (InputError, RunError) as error:
         verdict = Verdict.of(error)
     _end(scratch, verdict)
