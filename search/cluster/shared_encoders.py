@@ -49,6 +49,6 @@ def _on_disk(source: Storage) -> str:
         if not copy.exists():
             source.read(COMPLETE)
             with Storage(cache).creating(copy.name) as draft:
-                for name in source.list():
+                for name in source.files():
                     source.download(name, draft / name)
     return str(copy)
