@@ -38,6 +38,8 @@ class CudaCapture:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         graph.register_generator_state(generator)
         gc.disable()  # Freeing an earlier trial's graph would spoil this one.
+        # A capture begins by resetting the generator's tensors, which replays in the queue have yet to read.
+        self.stream.wait_stream(main := torch.cuda.current_stream(self.stream.device))
         try:
             # Not torch.cuda.graph, which empties the allocator's cache each time.
             with torch.cuda.stream(self.stream):
@@ -49,6 +51,7 @@ class CudaCapture:
         finally:
             if collecting:
                 gc.enable()
+            main.wait_stream(self.stream)
 
 
 def default_capture(device: torch.device) -> Capture | None:

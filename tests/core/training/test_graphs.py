@@ -1,6 +1,7 @@
 """Fixed shapes, and a pass that is captured once and replayed. On CUDA the graphs are real ones."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tunesemble.core.training.regularisers import Smoothness
 from tunesemble.core.training.trainer import Trainer
 
 PAL = {"adapter": "pal", "adapter_size": 12}
+SETS = {"as sets of labels": True, "tasks": ["topic"], "class_weights": "balanced", "label_smoothing": 0.1}
 # Each method, with the most operations that its step may take on bert-base.
 METHODS = {
     "plain": ({}, 600),
@@ -34,6 +36,9 @@ METHODS = {
     "bregman kl": ({"bregman.ratio": 100, "bregman.form": "kl"}, 1400),
     "pcgrad": ({"surgery": "pcgrad"}, 1900),
     "dynamic weights": ({"task_weighting": "dynamic", "layer_decay": 0.9}, 700),
+    "label smoothing": ({"label_smoothing": 0.1, "class_weights": "balanced", "tasks": ["topic"]}, 620),
+    "sets of labels": (SETS, 620),
+    "sets of labels with smart": (SETS | {"smart.lambda": 1, "smart.epsilon": 0.01}, 1900),
     "frozen": ({"frozen": True}, 32),
 }
 
@@ -43,9 +48,22 @@ def bert(tmp_path_factory):
     return make_family(tmp_path_factory.mktemp("bert"), "bert")
 
 
+def spec_and_data(bert, values, make=make_spec):
+    """Every row has a weight of its own, so a graph that kept one batch's would show."""
+    values, random = dict(values), np.random.default_rng(0)
+    as_sets = values.pop("as sets of labels", False)
+    spec = make(bert, values)
+    data = [replace(d, weights=0.5 + random.random(len(d.labels), np.float32)) for d in train_data(spec)]
+    if as_sets:
+        flags = random.random((len(data[0].labels), len(spec.tasks[0].classes))) < 0.3
+        task = spec.tasks[0].model_copy(update={"kind": "multilabel", "shares": flags.mean(0).tolist()})
+        spec, data = spec.model_copy(update={"tasks": (task,)}), [replace(data[0], labels=np.uint8(flags))]
+    return spec, data
+
+
 def arguments(bert, values):
-    spec = make_spec(bert, {"epochs": 8, "batch_size": 8} | values)
-    return spec, initial_weights(spec, find_pretrained(str(bert))), train_data(spec), DEVICE
+    spec, data = spec_and_data(bert, {"epochs": 8, "batch_size": 8} | values)
+    return spec, initial_weights(spec, find_pretrained(str(bert))), data, DEVICE
 
 
 def captured_trainer(bert, values):
@@ -130,8 +148,7 @@ def test_static_masks_are_the_same_masks_at_fixed_addresses():
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_stays_on_its_device_reads_nothing_back_and_takes_few_operations(bert, monkeypatch, method):
     values, most = METHODS[method]
-    spec = large_spec(bert, values)
-    trainer = meta_trainer(spec, train_data(spec), monkeypatch)
+    trainer = meta_trainer(*spec_and_data(bert, values, large_spec), monkeypatch)
     trainer.learner.dropout(torch.ones(PERIOD, device=META), 0)  # As a first step would.
     batches = [trainer.batcher.batch(task, rows) for task, rows in trainer.plan[0]]
     with Watch() as watch:
