@@ -86,7 +86,14 @@ class Counts:
         return best[np.square(best).sum(1).argmin()], float(scores.max())
 
 
+def has_fitted_thresholds(metric: Metric) -> bool:
+    """Any other metric may compare a row's labels or read their probabilities, which must stay unshifted."""
+    return metric.threshold or metric.ranks_each_label
+
+
 def fit_thresholds(metric: Metric, probabilities: np.ndarray, labels: np.ndarray) -> list[float]:
+    if not has_fitted_thresholds(metric):
+        return [0.5] * probabilities.shape[1]
     return sigmoid(Counts.of(probabilities, labels).best_cuts(metric)).tolist()
 
 

@@ -41,7 +41,7 @@ class Metric:
             "correlation", "brier", or a function from predictions and labels to each row's loss, from 0 up.
             By default, log loss for classes, squared error for scores and brier for sets of labels.
         threshold: With two classes, whether to fit the probability above which class 1 is the answer.
-            With sets of labels, whether the score depends on their thresholds.
+            With sets of labels, whether to fit one for each label. If not, all are one half.
         two_classes_only: Refuse a task with more.
         ordered: The classes must be numbers, so that their indices are in order.
         scale_blind: Scaling or shifting scores changes nothing, as with a correlation.
@@ -61,6 +61,7 @@ class Metric:
     scale_blind: bool = False
     meaning: str = ""
     averages_classes: bool = False  # every class counts alike, so one without rows leaves a part unknown
+    ranks_each_label: bool = False  # so no threshold changes it, and they are fitted only for `prediction`
     needs: measurable.Need = measurable.nothing
     # The score from (hits, predicted, support), each [..., classes]: a shortcut for many candidates or cuts.
     of_counts: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray] | None = None
@@ -342,6 +343,7 @@ for _metric in (
         (0, 1),
         meaning="Mean average precision is 1 if, for every label, the rows that have it are ranked first",
         averages_classes=True,
+        ranks_each_label=True,
         needs=measurable.enough_classes,
     ),
     Metric(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval, why_not_measured
+from tunesemble.core.metrics import METRICS, Metric
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
 from tunesemble.ensembling.combine.kinds import KINDS
@@ -70,7 +71,7 @@ def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> 
     calibration, probabilities = None, winner.combined
     if calibrate and sample.classes:
         calibration, probabilities = _calibrate(dev, winner.combined)
-        if sample.metric.name == "log_loss":  # The only metric that calibration moves.
+        if _may_read_probabilities(sample.metric):
             predictions = _calibrate(dev, predictions)[1]
     score = _interval(sample, predictions)
 
@@ -96,6 +97,11 @@ def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> 
         "excluded": np.setdiff1d(np.arange(sample.models), dev.usable).tolist(),
     }
     return Ensemble(name, winner.blend, sample.models, sample.classes, winner.threshold, calibration, contest)
+
+
+def _may_read_probabilities(metric: Metric) -> bool:
+    """Then calibration moves its score. Of a user's metric we know only whether it reads decisions."""
+    return metric.name == "log_loss" if METRICS.is_ours(metric.name) else not metric.threshold
 
 
 def _cross_fit(dev: Dev, settings: list[tuple[str, int]]) -> list[Entry]:

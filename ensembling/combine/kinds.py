@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tunesemble.core.label_thresholds import fit_thresholds
+from tunesemble.core.label_thresholds import fit_thresholds, has_fitted_thresholds
 from tunesemble.core.metrics import class_report, label_report
 from tunesemble.core.reliability import label_reliability, reliability
 from tunesemble.core.scores import Reliability
@@ -113,7 +113,7 @@ class LabelSets(Scores):
     def fit_calibration(
         self, sample: Sample, combined: np.ndarray, labels: np.ndarray, start: Calibration | None = None
     ) -> Calibration:
-        return fit_label_calibration(combined, labels, start)
+        return fit_label_calibration(combined, labels, has_fitted_thresholds(sample.metric), start)
 
     def calibrate(self, calibration: Calibration, combined: np.ndarray) -> np.ndarray:
         return calibration.apply_to_labels(combined)

@@ -84,9 +84,9 @@ def fit_calibration(
 
 
 def fit_label_calibration(
-    probabilities: np.ndarray, labels: np.ndarray, start: Calibration | None
+    probabilities: np.ndarray, labels: np.ndarray, shifted: bool, start: Calibration | None
 ) -> Calibration:
-    """Platt's method, with one temperature and one shift for all labels."""
+    """Platt's method, with one temperature for all labels, and one shift if they are `shifted`."""
     from scipy.optimize import minimize
 
     rows = np.random.default_rng(0).permutation(len(labels))
@@ -101,7 +101,8 @@ def fit_label_calibration(
         return (loss + PRIOR_PRECISION * parameters @ parameters / 2) / len(rows), gradient / len(rows)
 
     first = np.array([np.log(start.temperature), start.shift] if start else [0.0, 0.0])
-    fitted = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", bounds=LABEL_LIMITS, tol=1e-6)
+    bounds = LABEL_LIMITS if shifted else [LABEL_LIMITS[0], (0.0, 0.0)]
+    fitted = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-6)
     log_temperature, shift = fitted.x.round(4).tolist()
     return Calibration(float(np.exp(log_temperature)), shift)
 

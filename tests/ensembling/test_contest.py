@@ -8,7 +8,7 @@ from support.simulated_models import sample_of, simulate
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.intervals import group_codes
-from tunesemble.core.metrics import METRICS
+from tunesemble.core.metrics import METRICS, Metric
 from tunesemble.ensembling import COMBINERS, Problem, fit, fit_tasks
 from tunesemble.ensembling.combine.thresholds import best_threshold, recentre
 from tunesemble.ensembling.folds import assign_folds
@@ -351,3 +351,16 @@ def test_a_members_offset_changes_no_out_of_fold_correlation(metric):
     scores = [[row["out_of_fold"] for row in contest["table"]] for contest in (plain, shifted)]
     assert scores[1] == pytest.approx(scores[0], abs=1e-3)
     assert shifted["dev"]["score"] == pytest.approx(plain["dev"]["score"], abs=1e-3)
+
+
+def test_a_users_metric_of_probabilities_is_scored_after_calibration_as_the_export_will_be(monkeypatch):
+    def brier(probabilities, labels, weights):
+        return weights @ np.square(probabilities - np.eye(3)[labels]).sum(1) / weights.sum()
+
+    monkeypatch.setitem(METRICS, "brier", metric := Metric.of(brier, "classification", sign=-1))
+    predictions, labels = simulate("log_loss", models=1, rows=600)
+    bold = softmax(5 * np.log(predictions), axis=-1)
+    ensemble = fit(bold, labels, "brier", combiner="expert", folds=3, max_members=1)
+    served = metric.score(ensemble.predict_proba(bold), labels)
+    assert served < metric.score(bold[0], labels) - 0.1
+    assert ensemble.contest["dev"]["score"] == pytest.approx(served, abs=0.01)

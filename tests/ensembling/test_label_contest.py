@@ -12,7 +12,7 @@ from support.simulated_models import sample_of, simulate
 from tunesemble.core.errors import InputError
 from tunesemble.core.intervals import interval
 from tunesemble.core.label_thresholds import checkpoint_score, fit_thresholds
-from tunesemble.core.metrics import METRICS
+from tunesemble.core.metrics import METRICS, Metric
 from tunesemble.ensembling import fit
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.losses import smooth_loss
@@ -152,3 +152,18 @@ def test_arrays_that_are_not_sets_of_labels_are_refused():
     ]:
         with pytest.raises(InputError, match=message):
             fit(given, truth, metric)
+
+
+def test_a_users_metric_without_thresholds_sees_the_probabilities_that_are_served(monkeypatch):
+    """Shifting each label by its own threshold would change which label of a row comes first."""
+
+    def top_label(probabilities, labels, weights):
+        return weights @ labels[np.arange(len(labels)), probabilities.argmax(1)] / weights.sum()
+
+    monkeypatch.setitem(METRICS, "top_label", metric := Metric.of(top_label, "multilabel", bounds=(0, 1)))
+    chances, labels = long_tail(400, 0, labels=6)
+    ensemble = fit(chances[None], labels, "top_label", combiner="expert", folds=2, max_members=1)
+    served = ensemble.predict_proba(chances[None])
+    assert ensemble.contest["dev"]["score"] == pytest.approx(metric.score(served, labels))
+    np.testing.assert_allclose(ensemble.scorable(served), served)
+    np.testing.assert_array_equal(ensemble.predict(chances[None]), chances > 0.5)
