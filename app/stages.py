@@ -52,7 +52,7 @@ def _export_and_score(folder: StudyFolder, holdout: bool) -> dict[str, Any]:
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
     selection = _frozen_selection(folder)
-    export = export_selection(folder, selection, add_mlflow_model)
+    export = export_selection(folder, selection, add_mlflow_model, to_score=holdout)
     # From here on an older summary would describe another model.
     folder.storage.remove(SUMMARY)
     predict_tests(folder, export)

@@ -29,7 +29,7 @@ from tunesemble.core.training.trainer import Trainer
 from tunesemble.ensembling.export.baselines import Baseline, Baselines
 from tunesemble.ensembling.export.distillation import DISTILLED, Distillation, TaskDistillation, TeacherScores
 from tunesemble.ensembling.export.scoring import holdout_scores, predictor_digest
-from tunesemble.ensembling.export.seen_rows import inherited_by, seen_by_export
+from tunesemble.ensembling.export.seen_rows import inherited_by, may_be_chosen_on_holdout, seen_by_export
 from tunesemble.ensembling.export.serving import Export
 from tunesemble.ensembling.export.writing import Finisher, store_model, write_export
 from tunesemble.ensembling.records import Choice, TaskChoice, choice_digest
@@ -116,8 +116,16 @@ def distill(
         fits = fit_problems(folder, problems, Ensembling(combiner="expert"))
         tasks = {name: TaskChoice(members=[STUDENT], combiner=fit) for name, fit in fits.items()}
         choice = Choice[TaskChoice](digest=choice_digest(tasks, {STUDENT: model.sha256}), tasks=tasks)
+        saw_holdout = may_be_chosen_on_holdout(folder, choice.digest if holdout else None)
         student = write_export(
-            folder, DISTILLED, choice, {STUDENT: model}, lambda _, task: predictions[task], finish
+            folder,
+            DISTILLED,
+            choice,
+            {STUDENT: model},
+            lambda _, task: predictions[task],
+            finish,
+            (),
+            saw_holdout,
         )
     baselines: Baselines = {
         name: {TEACHER: Baseline(predictor_digest(teacher, name), partial(teacher.scorable_committee, name))}

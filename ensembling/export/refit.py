@@ -50,7 +50,7 @@ def refit(
             members,
             lambda member, task: predictions[task][member],
             finish,
-            learnt_holdout=True,
+            saw_holdout=True,
         )
 
 

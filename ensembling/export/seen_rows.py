@@ -29,9 +29,9 @@ def seen_by_study(folder: StudyFolder, with_holdout: bool) -> Record:
     return union([own, inherited_by(folder)])
 
 
-def may_be_chosen_on_holdout(folder: StudyFolder, new_model: str | None = None) -> bool:
+def may_be_chosen_on_holdout(folder: StudyFolder, next_model: str | None = None) -> bool:
     """Once two models have been scored on it, either may have been kept for its score."""
-    return len({*(opening.digest for opening in read_openings(folder.storage)), new_model} - {None}) > 1
+    return len({*(opening.digest for opening in read_openings(folder.storage)), next_model} - {None}) > 1
 
 
 def seen_by_export(export: Path) -> Record:

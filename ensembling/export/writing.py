@@ -35,7 +35,9 @@ Finisher = Callable[[Path], None]
 Recorded = Callable[[str, str], np.ndarray]
 
 
-def export_selection(folder: StudyFolder, selection: Selection, finish: Finisher) -> Export:
+def export_selection(
+    folder: StudyFolder, selection: Selection, finish: Finisher, to_score: bool = False
+) -> Export:
     checkpoints = folder.checkpoints()
     retrained = with_dev(folder, [checkpoints[name] for name in selection.with_dev])
     checkpoints |= retrained
@@ -50,6 +52,7 @@ def export_selection(folder: StudyFolder, selection: Selection, finish: Finisher
             lambda name, task: read_predictions(folder, checkpoints[name], task, keys[task]),
             finish,
             sorted(retrained),
+            may_be_chosen_on_holdout(folder, selection.digest if to_score else None),
         )
     except (StorageError, Damaged):  # These say what to do.
         raise
@@ -67,7 +70,7 @@ def write_export(
     recorded: Recorded,
     finish: Finisher,
     learnt_dev: Sequence[str] = (),
-    learnt_holdout: bool = False,
+    saw_holdout: bool = False,
 ) -> Export:
     """An export that was there before stays until the new one has passed."""
     needed = {model.spec.code.get("head") for model in members.values()}
@@ -97,8 +100,7 @@ def write_export(
             draft.write(plugin_file(plugin.sha256), plugin.source)
         for member, model in members.items():
             store_model(draft, member, model.spec, model.read_weights(), model.storage)
-        with_holdout = learnt_holdout or may_be_chosen_on_holdout(folder, choice.digest)
-        draft.write(SEEN, seen_by_study(folder, with_holdout).tobytes())
+        draft.write(SEEN, seen_by_study(folder, saw_holdout).tobytes())
         write_manifest(path, manifest)
         _prove(Export(path, trust_code=True), folder, recorded)
         finish(path)
