@@ -67,7 +67,7 @@ class Recipe(Section):
     encoder: str = Field(
         AUTO,
         min_length=1,
-        description="A hub name or a folder; with `auto` the search chooses from a short list",
+        description="A hub name, a folder or an export; with `auto` the search chooses from a short list",
     )
     tasks: tuple[str, ...] | None = Field(
         None, min_length=1, description="The tasks to train; by default all"

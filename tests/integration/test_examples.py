@@ -22,7 +22,7 @@ FILES = [
     if path.is_file() and not {"data", "__pycache__"} & {*path.relative_to(EXAMPLES).parts}
 ]
 # Each has a test of its own, here or in the test file of its feature.
-OTHERS = ["make_sample.py", "multilabel.py", "notebook.ipynb", "row_weights.py"]
+OTHERS = ["make_sample.py", "next_week.py", "multilabel.py", "notebook.ipynb", "row_weights.py"]
 OTHERS += ["own_code/parts.py", "own_code/study.yaml"]
 STUDIES = [path for path in FILES if path.suffix == ".yaml" and str(path.relative_to(EXAMPLES)) not in OTHERS]
 

@@ -1,12 +1,15 @@
 """A study that follows another: its recipes, its export as the encoder, and the rows that it saw."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from support.faults import search_without_ray
 from support.studies import make_tables
 
 import tunesemble
@@ -181,3 +184,18 @@ def test_what_cannot_be_followed_is_refused_before_anything_is_written(first, en
     (export / "seen.bin").write_bytes(b"")
     refused(r"seen\.bin is missing or damaged", export)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_example_runs(encoder, tmp_path, monkeypatch, capsys):
+    example = Path(__file__).parents[2] / "examples" / "next_week.py"
+    monkeypatch.setenv(ENCODER_PATHS, json.dumps({runpy.run_path(example)["ENCODER"]: str(encoder)}))
+    monkeypatch.setattr("tunesemble.pipeline.run_search", lambda folder, *_, **__: search_without_ray(folder))
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(example, run_name="__main__")
+    printed, april = capsys.readouterr(), StudyFolder("runs/april")
+    assert "april: accuracy" in printed.out and "From the study 'march'" in printed.err
+    assert "account" in april.tasks["queue"].classes and april.trial(0).proposal.origin == "earlier"
+    last = pd.to_numeric(april.read_split("queue", "holdout")["id"])
+    assert set(last) == set(range(last.min(), 13 * 7 * 8 + 1))
+    page = Path("runs/april/report.html").read_text()
+    assert "split by time" in page and "seen by an earlier model" in page
