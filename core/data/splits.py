@@ -166,7 +166,7 @@ def _within_unseen(wanted: int, task: TaskSplit, role: str, name: str) -> int:
     seen = task.rows["train"]["seen"]
     if not wanted or not seen.any():
         return wanted
-    share = int((~seen).sum()) // (3 if role == "holdout" and "dev" not in task.rows else 2)
+    share = _count_new(task.rows["train"]) // (3 if role == "holdout" and "dev" not in task.rows else 2)
     if share < MIN_ROWS[role]:
         raise InputError(
             f"tasks.{name}: too few new rows for {role}. An earlier model learned from or was chosen on "
@@ -174,6 +174,16 @@ def _within_unseen(wanted: int, task: TaskSplit, role: str, name: str) -> int:
             "start afresh: without --from, and without an export as the encoder."
         )
     return min(wanted, share)
+
+
+def _count_new(train: pd.DataFrame) -> int:
+    """The unseen rows that a split can reach. One by time cannot reach those strewn over the past."""
+    unseen = ~train["seen"]
+    if "time" in train:
+        # Going back in time, the new period lasts while unseen rows are commoner than they are overall.
+        excess = (unseen - unseen.mean()).groupby(train["time"]).sum()[::-1].cumsum()
+        unseen &= train["time"] >= excess.idxmax()
+    return int(unseen.sum())
 
 
 def _set_aside_latest(task: TaskSplit, name: str, role: str, wanted: int, capped: bool) -> None:

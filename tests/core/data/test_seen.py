@@ -94,6 +94,14 @@ def test_seen_rows_are_dropped_from_the_users_files_and_from_the_latest():
     assert (set(data.holdout["text_a"]), data.facts["dropped"]) == (set(rows[180:195]), dropped)
 
 
+def test_a_split_by_time_shares_out_the_new_rows_although_an_old_holdout_is_unseen_too():
+    rows = texts(660, 0)
+    seen = record([row for n, row in enumerate(rows[:600]) if n % 5])
+    data = split_one(table(rows, day=range(660)), seen, time="day")
+    assert (set(data.holdout["text_a"]), set(data.dev["text_a"])) == (set(rows[640:]), set(rows[620:640]))
+    assert (len(data.train), data.facts["dropped"]) == (620, [])
+
+
 def test_too_few_new_rows_is_an_error():
     rows = texts(100, 0)
     with pytest.raises(InputError, match=r"too few new rows for holdout.* 97 of the 100 rows"):
