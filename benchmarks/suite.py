@@ -72,8 +72,9 @@ class DataSet:
         test = read_table(self.test)
         if not self.is_multilabel:
             return round(METRICS[self.metric](test["label"], predictions), 4)
-        flags = pd.concat([test["labels"], pd.Series(predictions, dtype=str)]).str.get_dummies("|").to_numpy()
-        return round(METRICS[self.metric](*np.split(flags, 2)), 4)
+        flags = pd.concat([test["labels"], pd.Series(predictions, dtype=str)]).str.get_dummies("|")
+        flags = flags.drop(columns="", errors="ignore")  # pandas makes a label of having none.
+        return round(METRICS[self.metric](*np.split(flags.to_numpy(), 2)), 4)
 
 
 def read_table(file: Path) -> pd.DataFrame:

@@ -7,6 +7,7 @@ from tunesemble.core.config.study import Ensembling
 from tunesemble.core.config.training_length import RETRAINING_SHARE, is_small
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import Checkpoint
+from tunesemble.core.training.cost import retraining_seconds
 
 # Fewer dev rows than this share of train would teach too little.
 LEAST_DEV_SHARE = 0.05
@@ -21,21 +22,13 @@ def members_to_retrain(
     if any(task.data_rules == 1 for task in folder.tasks.values()):  # Its exports stay as they were.
         return []
     allowance = RETRAINING_SHARE * (folder.study.search.time or math.inf)
-    chosen: set[str] = set()
-    seconds: dict[int, float] = {}  # by trial, which runs once for all of its members
+    chosen: dict[str, Checkpoint] = {}
     for member, _ in sorted(weights, key=lambda pair: -pair[1]):
         train, dev = (_rows(folder, member, split) for split in ("train", "dev"))
-        if sum(dev.values()) < LEAST_DEV_SHARE * sum(train.values()):
+        if sum(dev.values()) < LEAST_DEV_SHARE * sum(train.values()) or (member.step and not is_small(train)):
             continue
-        if member.step:
-            took = sum(
-                c.train_seconds for c in folder.trial(member.trial).checkpoints if c.step <= member.step
-            )
-            then = seconds | {member.trial: max(took, seconds.get(member.trial, 0.0))}
-            if not is_small(train) or sum(then.values()) > allowance:
-                continue
-            seconds = then
-        chosen.add(member.name)
+        if retraining_seconds(folder, [*(then := chosen | {member.name: member}).values()]) <= allowance:
+            chosen = then
     return sorted(chosen)
 
 

@@ -8,6 +8,7 @@ from statistics import median
 from tunesemble.core.config.training_length import RETRAINING_SHARE, is_small
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import Trial, signed_score
+from tunesemble.core.training.cost import retraining_seconds
 from tunesemble.search.cluster_use import trains_on_cluster_gpus
 
 FIXED_SECONDS = 10.0
@@ -36,7 +37,7 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
     checkpoints = [checkpoint for trial in trials for checkpoint in trial.checkpoints]
     if not checkpoints:
         return BLIND_SHARE * budget
-    seconds, likely = FIXED_SECONDS + HANDOVER_SECONDS * trains_on_cluster_gpus(folder, trials), set()
+    seconds, likely = FIXED_SECONDS + HANDOVER_SECONDS * trains_on_cluster_gpus(folder, trials), {}
     for name, facts in folder.manifest["data"].items():
         # Members are mostly among the best, which with several encoders are mostly the slowest.
         candidates = (checkpoint for checkpoint in checkpoints if name in checkpoint.scores)
@@ -50,11 +51,11 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
             )
             seconds += work * median(checkpoint.row_seconds[name] for checkpoint in best)
             seconds += sum(checkpoint.weights_bytes for checkpoint in best) / EXPORTED_BYTES_A_SECOND
-            likely |= {checkpoint.trial for checkpoint in best}
+            likely |= {checkpoint.name: checkpoint for checkpoint in best}
     if folder.study.ensemble.learn_dev:
         train = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
-        again = sum(c.train_seconds for c in checkpoints if c.trial in likely and c.step)
-        seconds += min(again, RETRAINING_SHARE * budget) * is_small(train)
+        if is_small(train):
+            seconds += min(retraining_seconds(folder, [*likely.values()]), RETRAINING_SHARE * budget)
         # The baselines learn from dev too. Those after the first two spent their time on vectors, now cached.
         baselines = [trial for trial in trials if trial.is_baseline]
         seconds += sum(c.train_seconds for trial in baselines[:2] for c in trial.checkpoints)

@@ -68,7 +68,7 @@ def tasks_compete(recipe: Recipe, trained: Sequence[Task]) -> bool:
 
 
 def has_fitted_head(recipe: Recipe, task: Task) -> bool:
-    return recipe.head_init == "fitted" and _can_fit_head(recipe, task)
+    return recipe.head_init == "fitted" and can_fit_head(recipe, task)
 
 
 def pooling_of(task: Task, recipe: Recipe) -> str:
@@ -79,7 +79,7 @@ def pooling_of(task: Task, recipe: Recipe) -> str:
     return "mean" if recipe.frozen or is_compared or has_fitted_head(recipe, task) else "first"
 
 
-def _can_fit_head(recipe: Recipe, task: Task) -> bool:
+def can_fit_head(recipe: Recipe, task: Task) -> bool:
     """A cosine has no weights, and an adapter starts at random, which changes the vectors.
 
     A pair as one sequence means little to an encoder until it is tuned, and a head fitted to that does harm.
@@ -146,7 +146,7 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
     "head": ("a task that no cosine scores", lambda r, ts: len(_cosine_tasks(r, ts)) < len(ts)),
     "head_init": (
         "a linear head on texts encoded apart, and no adapter",
-        lambda r, ts: any(_can_fit_head(r, t) for t in ts),
+        lambda r, ts: any(can_fit_head(r, t) for t in ts),
     ),
     "adapter_size": ("an adapter", lambda r, ts: r.adapter != "none"),
     "surgery": (COMPETITION, tasks_compete),

@@ -32,7 +32,7 @@ EPOCHS = (
 ENOUGH_STEPS = 200  # for the smallest task
 MOST_STEPS = 20_000  # for all together
 USUAL_EPOCHS = (2, 8)
-# Up to this many train rows, a fine-tuned member is trained again with dev, within that share of any budget.
+# Up to this many train rows, a fine-tuned member learns from dev, within that share of any budget.
 SMALL_ROWS, RETRAINING_SHARE = 2_000, 0.25
 
 

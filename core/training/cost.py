@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tunesemble.core.config.recipe_rules import PAL_HEADS
+from tunesemble.core.config.recipe_rules import PAL_HEADS, can_fit_head
 from tunesemble.core.config.step_cost import StepCost
+from tunesemble.core.config.training_length import is_small
 from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.models.spec import ModelSpec
+from tunesemble.core.store.folder import StudyFolder
+from tunesemble.core.store.records import Checkpoint
 
 # Saved: the weights and AdamW's two moments. Scratch: the gradient, the half-precision copy and its
 # gradient, and a checkpoint being made.
@@ -23,6 +26,8 @@ SPARE_LAYERS = 2
 BALANCED_WIDTH = 192
 # Python's time to launch one layer's kernels, forwards and back. No device can go faster.
 LAUNCH_SECONDS = 1e-3
+# To fit one head on small data, with its penalty.
+HEAD_SECONDS = 1.0
 
 
 def step_cost(spec: ModelSpec) -> StepCost:
@@ -132,3 +137,29 @@ def training_seconds(
         arithmetic = overhead * used * mean_tokens[task.name] * per_token / speed
         seconds += passes * (arithmetic + used / recipe.batch_size * shape.layers * LAUNCH_SECONDS / 3)
     return seconds
+
+
+def refits_heads(folder: StudyFolder, spec: ModelSpec) -> bool:
+    """Whether a fine-tuned model learns further rows by new heads alone, as suits small data."""
+    rows = {task.name: folder.manifest["data"][task.name]["rows"]["train"] for task in spec.tasks}
+    return is_small(rows) and all(
+        task.kind == "classification" and can_fit_head(spec.recipe, task) for task in spec.tasks
+    )
+
+
+def retraining_seconds(folder: StudyFolder, checkpoints: Sequence[Checkpoint]) -> float:
+    """To teach the dev rows to the fine-tuned ones among these. A trial is repeated only once."""
+    seconds, repeats = 0.0, {}
+    for checkpoint in sorted(checkpoints, key=lambda each: each.step):
+        trial = folder.trial(checkpoint.trial)
+        if not (checkpoint.step and isinstance(trial.spec, ModelSpec)):
+            continue
+        if refits_heads(folder, trial.spec):
+            for task, each in checkpoint.row_seconds.items():
+                rows = folder.manifest["data"][task]["rows"]
+                seconds += HEAD_SECONDS + each * (rows["train"] + 2 * rows["dev"])
+        else:
+            repeats[trial.number] = sum(
+                c.train_seconds for c in trial.checkpoints if c.step <= checkpoint.step
+            )
+    return seconds + sum(repeats.values())

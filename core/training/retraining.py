@@ -1,4 +1,4 @@
-"""Trains a checkpoint's recipe again, up to the same point, on more rows than train."""
+"""Teaches a checkpoint more rows than train: by fitting its heads again, or else by repeating its trial."""
 
 import hashlib
 import math
@@ -6,18 +6,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 
+import numpy as np
 import pandas as pd
 import torch
 from pydantic import ValidationError
-from safetensors.torch import save
+from safetensors.torch import load, save
 
 from tunesemble.core.errors import Diverged
 from tunesemble.core.hardware import best_device
+from tunesemble.core.models.inference import load_model, pool_all
+from tunesemble.core.models.linear import fit_cross_validated
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.records import Checkpoint, Trial, signed_score
 from tunesemble.core.store.storage import Damaged
+from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.store.token_store import encode, read_encoded
+from tunesemble.core.training.cost import refits_heads
 from tunesemble.core.training.fitted_heads import StartingPoint
 from tunesemble.core.training.trainer import Trainer
 from tunesemble.core.training.without_steps import fit_weights, store_and_score
@@ -43,13 +48,14 @@ def _retrain_trial(
     if not isinstance(spec, ModelSpec) or not spec.recipe.epochs:
         yield wanted[0], fit_weights(folder, spec, device, extra)
         return
+    if refits_heads(folder, spec):
+        for checkpoint in wanted:
+            yield checkpoint, save(_with_new_heads(folder, checkpoint, spec, extra, device))
+        return
     initial = StartingPoint(folder, spec, device).weights(
         read_encoded(folder, spec, "train"), encode(folder, spec, extra)
     )
-    rows = {
-        task.name: pd.concat([folder.examples(task.name, "train"), extra[task.name]]) for task in spec.tasks
-    }
-    trainer = Trainer(spec, initial, encode(folder, spec, rows), device)
+    trainer = Trainer(spec, initial, encode(folder, spec, _with_train(folder, spec, extra)), device)
     # Dev is no longer unseen, so a rate that follows it keeps to the trial's own record.
     history: list[float] = []
     for step in trainer.run(lambda done: None, math.inf, history):
@@ -58,6 +64,40 @@ def _retrain_trial(
             yield wanted.pop(0), save(trainer.learner.stored_weights())
         if not wanted:
             return
+
+
+def _with_new_heads(
+    folder: StudyFolder,
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    extra: Mapping[str, pd.DataFrame],
+    device: torch.device,
+) -> dict[str, torch.Tensor]:
+    weights = load(StoredModel.of_checkpoint(folder, checkpoint).read_weights())
+    model, balanced = load_model(spec, weights, device), spec.recipe.class_weights == "balanced"
+    for place, rows in enumerate(encode(folder, spec, _with_train(folder, spec, extra))):
+        features = model.head(place).features(pool_all(model, place, rows.sides)).cpu().numpy()
+        new = fit_cross_validated(features, rows.labels, spec.tasks[place], balanced, rows.weights)
+        names = [f"heads.{place}.dense.{name}" for name in ("weight", "bias")]
+        # The blend and its calibration were fitted to the old head, so the new one is made as confident.
+        scale = _spread(features, weights[names[0]].float().numpy()) / (_spread(features, new.weight) or 1.0)
+        for name, values in zip(names, (new.weight, new.bias), strict=True):
+            weights[name] = torch.tensor(scale * values, dtype=torch.float16)
+    return weights
+
+
+def _spread(features: np.ndarray, weight: np.ndarray) -> float:
+    """How far logits vary between rows, apart from what all classes share, which changes nothing."""
+    logits = features @ (weight - weight.mean(0) * (len(weight) > 1)).T
+    return float(np.sqrt(logits.var(0).sum()))
+
+
+def _with_train(
+    folder: StudyFolder, spec: ModelSpec, extra: Mapping[str, pd.DataFrame]
+) -> dict[str, pd.DataFrame]:
+    return {
+        task.name: pd.concat([folder.examples(task.name, "train"), extra[task.name]]) for task in spec.tasks
+    }
 
 
 def with_dev(folder: StudyFolder, checkpoints: Sequence[Checkpoint]) -> dict[str, Checkpoint]:

@@ -6,12 +6,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load
 from support.faults import open_folder, search_without_ray
 from support.studies import make_tables, snapshot, write_study
 
 import tunesemble
+from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.store.token_store import encode
 from tunesemble.core.training import retraining
 from tunesemble.search.jobs.results import copy_results, receiving
 
@@ -105,3 +109,29 @@ def test_a_pulled_study_has_its_members_own_weights(exported, tmp_path):
     folder = StudyFolder(tmp_path / "pulled")
     for name in tunesemble.load(exported).members:
         StoredModel.of_checkpoint(folder, folder.checkpoints()[name]).read_weights()
+
+
+def test_on_small_data_a_classifier_learns_dev_by_a_new_head_as_confident_as_the_old(tmp_path, encoder):
+    recipe = {"tasks": ["topic"], "epochs": 12, "learning_rate": 5e-3}
+    study = write_study(tmp_path, encoder, recipe=recipe, search={"checkpoints": 1})
+    tunesemble.train(study, out=tmp_path / "out")
+    folder, fresh = StudyFolder(tmp_path / "out"), make_tables(300, seed=5)["topic"]
+    [old] = folder.checkpoints().values()
+    dev = folder.examples("topic", "dev")
+    dev = dev.assign(label=dev["label"].where(dev["label"] != 0, 1))
+
+    def taught(rows):
+        [(_, data)] = retraining.retrain(folder, [old], {"topic": rows})
+        return load(data)
+
+    def probabilities(weights):
+        model = load_model(spec := folder.trial(old.trial).spec, weights, torch.device("cpu"))
+        [rows] = encode(folder, spec, {"topic": fresh.rename(columns={"text": "text_a"})})
+        return predict_pooled(model, 0, pool_all(model, 0, rows.sides))
+
+    before, after = load(StoredModel.of_checkpoint(folder, old).read_weights()), taught(dev[:0])
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"heads.0.dense.weight", "heads.0.dense.bias"}
+    assert probabilities(after).max(1).mean() == pytest.approx(probabilities(before).max(1).mean(), abs=0.03)
+    assert (probabilities(taught(pd.concat([dev] * 8))).argmax(1) == 0).mean() < 0.1
+    assert (probabilities(after).argmax(1) == 0).mean() > 0.2
