@@ -7,7 +7,7 @@ from statistics import median
 
 from tunesemble.core.config.training_length import RETRAINING_SHARE, is_small
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import Trial, signed_score
+from tunesemble.core.store.records import Checkpoint, Trial, signed_score
 from tunesemble.core.training.cost import retraining_seconds
 from tunesemble.search.cluster_use import trains_on_cluster_gpus
 
@@ -37,7 +37,8 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
     checkpoints = [checkpoint for trial in trials for checkpoint in trial.checkpoints]
     if not checkpoints:
         return BLIND_SHARE * budget
-    seconds, likely = FIXED_SECONDS + HANDOVER_SECONDS * trains_on_cluster_gpus(folder, trials), {}
+    seconds = FIXED_SECONDS + HANDOVER_SECONDS * trains_on_cluster_gpus(folder, trials)
+    likely: dict[str, Checkpoint] = {}
     for name, facts in folder.manifest["data"].items():
         # Members are mostly among the best, which with several encoders are mostly the slowest.
         candidates = (checkpoint for checkpoint in checkpoints if name in checkpoint.scores)
