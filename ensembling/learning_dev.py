@@ -22,13 +22,15 @@ def members_to_retrain(
     if any(task.data_rules == 1 for task in folder.tasks.values()):  # Its exports stay as they were.
         return []
     allowance = RETRAINING_SHARE * (folder.study.search.time or math.inf)
+    trials = folder.trials()
     chosen: dict[str, Checkpoint] = {}
     for member, _ in sorted(weights, key=lambda pair: -pair[1]):
         train, dev = (_rows(folder, member, split) for split in ("train", "dev"))
         if sum(dev.values()) < LEAST_DEV_SHARE * sum(train.values()) or (member.step and not is_small(train)):
             continue
-        if retraining_seconds(folder, [*(then := chosen | {member.name: member}).values()]) <= allowance:
-            chosen = then
+        tried = chosen | {member.name: member}
+        if retraining_seconds(folder, trials, [*tried.values()]) <= allowance:
+            chosen = tried
     return sorted(chosen)
 
 

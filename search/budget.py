@@ -56,7 +56,7 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
     if folder.study.ensemble.learn_dev:
         train = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
         if is_small(train):
-            seconds += min(retraining_seconds(folder, [*likely.values()]), RETRAINING_SHARE * budget)
+            seconds += min(retraining_seconds(folder, trials, [*likely.values()]), RETRAINING_SHARE * budget)
         # The baselines learn from dev too. Those after the first two spent their time on vectors, now cached.
         baselines = [trial for trial in trials if trial.is_baseline]
         seconds += sum(c.train_seconds for trial in baselines[:2] for c in trial.checkpoints)

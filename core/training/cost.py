@@ -12,7 +12,7 @@ from tunesemble.core.config.training_length import is_small
 from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import Checkpoint
+from tunesemble.core.store.records import Checkpoint, Trial
 
 # Saved: the weights and AdamW's two moments. Scratch: the gradient, the half-precision copy and its
 # gradient, and a checkpoint being made.
@@ -147,11 +147,13 @@ def refits_heads(folder: StudyFolder, spec: ModelSpec) -> bool:
     )
 
 
-def retraining_seconds(folder: StudyFolder, checkpoints: Sequence[Checkpoint]) -> float:
+def retraining_seconds(
+    folder: StudyFolder, trials: Sequence[Trial], checkpoints: Sequence[Checkpoint]
+) -> float:
     """To teach the dev rows to the fine-tuned ones among these. A trial is repeated only once."""
-    seconds, repeats = 0.0, {}
+    seconds, repeats, by_number = 0.0, {}, {trial.number: trial for trial in trials}
     for checkpoint in sorted(checkpoints, key=lambda each: each.step):
-        trial = folder.trial(checkpoint.trial)
+        trial = by_number[checkpoint.trial]
         if not (checkpoint.step and isinstance(trial.spec, ModelSpec)):
             continue
         if refits_heads(folder, trial.spec):

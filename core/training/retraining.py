@@ -12,6 +12,7 @@ import torch
 from pydantic import ValidationError
 from safetensors.torch import load, save
 
+from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.errors import Diverged
 from tunesemble.core.hardware import best_device
 from tunesemble.core.models.inference import load_model, pool_all
@@ -48,14 +49,18 @@ def _retrain_trial(
     if not isinstance(spec, ModelSpec) or not spec.recipe.epochs:
         yield wanted[0], fit_weights(folder, spec, device, extra)
         return
+    rows = {
+        task.name: pd.concat([folder.examples(task.name, "train"), extra[task.name]]) for task in spec.tasks
+    }
+    data = encode(folder, spec, rows)
     if refits_heads(folder, spec):
         for checkpoint in wanted:
-            yield checkpoint, save(_with_new_heads(folder, checkpoint, spec, extra, device))
+            yield checkpoint, save(_with_new_heads(folder, checkpoint, spec, data, device))
         return
     initial = StartingPoint(folder, spec, device).weights(
         read_encoded(folder, spec, "train"), encode(folder, spec, extra)
     )
-    trainer = Trainer(spec, initial, encode(folder, spec, _with_train(folder, spec, extra)), device)
+    trainer = Trainer(spec, initial, data, device)
     # Dev is no longer unseen, so a rate that follows it keeps to the trial's own record.
     history: list[float] = []
     for step in trainer.run(lambda done: None, math.inf, history):
@@ -70,12 +75,12 @@ def _with_new_heads(
     folder: StudyFolder,
     checkpoint: Checkpoint,
     spec: ModelSpec,
-    extra: Mapping[str, pd.DataFrame],
+    data: Sequence[Encoded],
     device: torch.device,
 ) -> dict[str, torch.Tensor]:
     weights = load(StoredModel.of_checkpoint(folder, checkpoint).read_weights())
     model, balanced = load_model(spec, weights, device), spec.recipe.class_weights == "balanced"
-    for place, rows in enumerate(encode(folder, spec, _with_train(folder, spec, extra))):
+    for place, rows in enumerate(data):
         features = model.head(place).features(pool_all(model, place, rows.sides)).cpu().numpy()
         new = fit_cross_validated(features, rows.labels, spec.tasks[place], balanced, rows.weights)
         names = [f"heads.{place}.dense.{name}" for name in ("weight", "bias")]
@@ -90,14 +95,6 @@ def _spread(features: np.ndarray, weight: np.ndarray) -> float:
     """How far logits vary between rows, apart from what all classes share, which changes nothing."""
     logits = features @ (weight - weight.mean(0) * (len(weight) > 1)).T
     return float(np.sqrt(logits.var(0).sum()))
-
-
-def _with_train(
-    folder: StudyFolder, spec: ModelSpec, extra: Mapping[str, pd.DataFrame]
-) -> dict[str, pd.DataFrame]:
-    return {
-        task.name: pd.concat([folder.examples(task.name, "train"), extra[task.name]]) for task in spec.tasks
-    }
 
 
 def with_dev(folder: StudyFolder, checkpoints: Sequence[Checkpoint]) -> dict[str, Checkpoint]:
