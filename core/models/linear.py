@@ -17,6 +17,8 @@ PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)
 FOLDS = 5
 # Folds are held out in turn until this many rows have been; more would not change the choice.
 ENOUGH_HELD_OUT = 500
+# A weaker penalty must lower the loss by this share. On many rows a warm start may take no step, and tie.
+LEAST_GAIN = 1e-3
 # Without training rows, a class gets a logit that never wins, and that float16 can hold.
 ABSENT_CLASS_BIAS = -30.0
 
@@ -79,7 +81,7 @@ def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task, weights:
             weights[rows] @ _losses(fit.predict(features[rows], task), labels[rows])
             for fit, rows in zip(fits, held_out, strict=True)
         )
-        if loss > lowest:
+        if loss > (1 - LEAST_GAIN) * lowest:
             break
         best, lowest = penalty, loss
     return best

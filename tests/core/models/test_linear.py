@@ -46,6 +46,19 @@ def test_the_penalty_suits_the_noise_whatever_the_features_scale(classes, spread
     assert loss(fitted.predict(moved[fresh], task_of(classes))) < best + 0.05
 
 
+def test_a_penalty_that_only_ties_is_not_taken(monkeypatch):
+    """On many rows and classes, scikit-learn's tolerance is met at once by the fit before."""
+    fit, used = LogisticRegression.fit, []
+
+    def stalling(self, *data):
+        used.append(self.alpha)
+        return self if self.alpha < 1 and hasattr(self, "coef_") else fit(self, *data)
+
+    monkeypatch.setattr(LogisticRegression, "fit", stalling)
+    fit_cross_validated(*blobs(5, 100, 0.3), task_of(5), balanced=False)
+    assert used[-1] == 1
+
+
 @pytest.mark.parametrize("present", [[0, 2], [1, 2, 4]])
 def test_a_class_without_rows_is_never_predicted_and_shifts_no_other(present):
     features, labels = blobs(len(present), 60, 0.3)
