@@ -35,4 +35,4 @@ def members_to_retrain(
 
 
 def _rows(folder: StudyFolder, member: Checkpoint, split: str) -> Mapping[str, int]:
-    return {task: folder.manifest["data"][task]["rows"][split] for task in member.scores}
+    return {task: folder.row_counts(split)[task] for task in member.scores}

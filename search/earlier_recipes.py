@@ -45,7 +45,7 @@ class Earlier(Section):
     @classmethod
     def of(cls, folder: StudyFolder, tasks: Collection[str]) -> "Earlier":
         """The tasks take turns to name their best trial on dev: those of these names, or else all."""
-        rows = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
+        rows = folder.row_counts("train")
         trials = [t for t in folder.trials() if t.spec.recipe.epochs and t.state != "failed"]
         rankings = []
         for name in [name for name in folder.tasks if name in tasks] or folder.tasks:

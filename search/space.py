@@ -77,7 +77,7 @@ class Space:
 
     @classmethod
     def of_folder(cls, folder: StudyFolder) -> "Space":
-        rows = {name: facts["rows"]["train"] for name, facts in folder.manifest["data"].items()}
+        rows = folder.row_counts("train")
         return cls(
             folder.study,
             folder.tasks,

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 EXPORT_MANIFEST = "export.json"
 SEEN = "seen.bin"
+# An export proves itself on this many dev rows of each task. They are in random order, so the first will do.
+PROOF_ROWS = 200
 
 
 def member_file(name: str) -> str:

@@ -89,6 +89,9 @@ class StudyFolder:
         """Files are named by a task's place, since its name may be anything."""
         return list(self.tasks).index(task)
 
+    def row_counts(self, split: str) -> dict[str, int]:
+        return {task: facts["rows"][split] for task, facts in self.manifest["data"].items()}
+
     def examples(self, task: str, split: Literal["train", "dev"]) -> "pd.DataFrame":
         return self.read_split(task, split)
 
@@ -103,7 +106,7 @@ class StudyFolder:
             # A table's checksums cover its cells, but not its length or its columns' names.
             needed = {"key", "id", "text_a", "group"} | ({"label"} if split != "test" else set())
             needed |= {"text_b"} if self.tasks[task].is_pair else set()
-            if len(rows) != self.manifest["data"][task]["rows"][split] or not needed <= set(rows):
+            if len(rows) != self.row_counts(split)[task] or not needed <= set(rows):
                 raise Damaged(f"{self.storage.url(file)} is damaged: it lacks rows or columns.")
         except Damaged as error:
             delete = "Delete it and run" if self.storage.exists(file) else "Run"

@@ -50,6 +50,8 @@ class Checkpoint(Section):
     created: float
     # The kind of device that trained it.
     device: str = "cpu"
+    # How many threads its times were measured with, if that is known.
+    threads: int | None = None
     # Whether it was trained again with dev. Then its scores are in sample, and it is no candidate.
     with_dev: bool = False
 

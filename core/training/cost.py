@@ -141,7 +141,7 @@ def training_seconds(
 
 def refits_heads(folder: StudyFolder, spec: ModelSpec) -> bool:
     """Whether a fine-tuned model learns further rows by new heads alone, as suits small data."""
-    rows = {task.name: folder.manifest["data"][task.name]["rows"]["train"] for task in spec.tasks}
+    rows = {task.name: folder.row_counts("train")[task.name] for task in spec.tasks}
     return is_small(rows) and all(
         task.kind == "classification" and can_fit_head(spec.recipe, task) for task in spec.tasks
     )
@@ -158,8 +158,8 @@ def retraining_seconds(
             continue
         if refits_heads(folder, trial.spec):
             for task, each in checkpoint.row_seconds.items():
-                rows = folder.manifest["data"][task]["rows"]
-                seconds += HEAD_SECONDS + each * (rows["train"] + 2 * rows["dev"])
+                rows = folder.row_counts("train")[task] + 2 * folder.row_counts("dev")[task]
+                seconds += HEAD_SECONDS + each * rows
         else:
             repeats[trial.number] = sum(
                 c.train_seconds for c in trial.checkpoints if c.step <= checkpoint.step

@@ -204,6 +204,7 @@ class _Run:
             weights_bytes=0,
             created=time.time(),
             device=self.device.type,
+            threads=torch.get_num_threads(),
         )
         state = copy_state(self.trainer) if step < self.steps else None
         self.started = time.perf_counter()

@@ -42,6 +42,7 @@ def fit_checkpoint(folder: StudyFolder, trial: Trial, device: torch.device, dead
         weights_bytes=len(weights),
         created=time.time(),
         device=device.type,
+        threads=torch.get_num_threads(),
     )
     checkpoint = store_and_score(folder, checkpoint, weights, device)
     folder.storage.write_json(checkpoint_file(checkpoint, "json"), checkpoint.model_dump(mode="json"))

@@ -18,8 +18,7 @@ from tunesemble.ensembling.scores import compared, scored
 
 
 def _sealed(folder: StudyFolder, task: str, split: str) -> pd.DataFrame | None:
-    has_rows = folder.manifest["data"][task]["rows"][split]
-    return folder.read_split(task, split) if has_rows else None
+    return folder.read_split(task, split) if folder.row_counts(split)[task] else None
 
 
 def labelled_besides_train(folder: StudyFolder, task: str) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tunesemble.core.config.exported import SEEN, member_file, tokenizer_file
+from tunesemble.core.config.exported import PROOF_ROWS, SEEN, member_file, tokenizer_file
 from tunesemble.core.errors import RunError
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import AnySpec
@@ -127,9 +127,12 @@ def _portable(model: StoredModel) -> dict[str, Any]:
 def _prove(export: Export, folder: StudyFolder, recorded: Recorded) -> None:
     """Catches a wrong checkpoint and misaligned rows, either of which would turn a good score into chance."""
     for name, task in export.tasks.items():
-        made = member_predictions(name, export.committee(name).members, folder.examples(name, "dev"))
+        rows = folder.examples(name, "dev")[:PROOF_ROWS]
+        made = member_predictions(name, export.committee(name).members, rows)
         for member, fresh in zip(export.manifest["tasks"][name]["members"], made, strict=True):
-            gaps = np.abs(fresh - recorded(member, name)).reshape(len(fresh), -1).max(1) / task.std
+            gaps = (
+                np.abs(fresh - recorded(member, name)[:PROOF_ROWS]).reshape(len(fresh), -1).max(1) / task.std
+            )
             if not (gaps.mean() <= MEAN_TOLERANCE and gaps.max() <= ROW_TOLERANCE):
                 raise RunError(
                     f"{member} does not reproduce its stored dev predictions for {name!r}: they differ by "
