@@ -24,6 +24,8 @@ tasks:
     test: similarity-test.csv
 recipe:
   encoder: google/bert_uncased_L-2_H-128_A-2
-  epochs: 6
+  epochs: 3
+  # Every trial trains every task, since the report needs 12 trials of a task to rank the settings.
+  tasks: [reviews, questions, similarity]
 search:
-  trials: 8
+  trials: 14
