@@ -7,7 +7,7 @@ from statistics import median
 
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.records import Trial
-from tunesemble.core.training.cost import forward_passes
+from tunesemble.core.training.cost import epoch_passes, forward_passes
 
 # How much longer a pass takes in training than in prediction, until a trial has shown it. This allows for the
 # first heads' having been timed with every core.
@@ -27,23 +27,24 @@ class Durations:
             for task, seconds in checkpoint.row_seconds.items()
         }
         overheads = [
-            later.train_seconds / ((later.progress - earlier.progress) * self._passes_seconds(trial.spec))
+            later.train_seconds / (epochs * epoch_passes(spec) * self._pass_seconds(spec))
             for trial in trials
-            if isinstance(trial.spec, ModelSpec)
-            # A trial's first checkpoint also pays for setting up.
+            if isinstance(spec := trial.spec, ModelSpec) and epoch_passes(spec)
+            # A trial's first checkpoint also pays for setting up, and for the fixed layers.
             for earlier, later in pairwise(trial.checkpoints)
+            if (epochs := (later.progress - earlier.progress) * spec.recipe.epochs)
         ]
         self.overhead = median(overheads) if overheads else USUAL_OVERHEAD
 
     def share_that_fits(self, spec: ModelSpec, checkpoints: int) -> float:
         """Of its training, in the time left. Infinite while nothing has been measured."""
         dev = sum(self.rows[task.name]["dev"] * self._row_seconds(spec, task.name) for task in spec.tasks)
-        training = self.overhead * self._passes_seconds(spec)
+        training = self.overhead * forward_passes(spec) * self._pass_seconds(spec)
         return (self.left - checkpoints * dev) / training if training else math.inf
 
-    def _passes_seconds(self, spec: ModelSpec) -> float:
+    def _pass_seconds(self, spec: ModelSpec) -> float:
         used = {task.name: self.rows[task.name]["train"] for task in spec.tasks}
-        return forward_passes(spec) * sum(
+        return sum(
             min(count, spec.recipe.max_rows or count) * self._row_seconds(spec, name)
             for name, count in used.items()
         )

@@ -1,5 +1,6 @@
 """An encoder's shape, on which a recipe's defaults, limits and costs depend."""
 
+import json
 from abc import abstractmethod
 from typing import ClassVar
 
@@ -32,6 +33,11 @@ class Architecture(Section):
     @abstractmethod
     def products_per_token(self) -> int:
         """Multiplications by a weight in one forward pass."""
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether its backbone can stop after any layer, and go on from there."""
+        return True
 
     def activations_per_token(self, length: int) -> int:
         """The numbers that a backward pass needs kept, for sequences of that length."""
@@ -72,6 +78,10 @@ class TransformersArchitecture(Architecture):
     @property
     def products_per_token(self) -> int:
         return self.linear_parameters
+
+    @property
+    def is_divisible(self) -> bool:
+        return json.loads(self.config)["model_type"] == "mpnet"
 
     def activations_per_token(self, length: int) -> int:
         """Twice minBERT's, since norms stay in float32 and dropout keeps a mask for each use."""

@@ -79,6 +79,11 @@ class Recipe(Section):
     max_length: int = Field(256, ge=8, description="Tokens per sequence, never above the encoder's own limit")
 
     frozen: bool = Field(False, description="Leave the encoder as it is; train heads and adapters only")
+    frozen_layers: int | float = Field(
+        0,
+        ge=0,
+        description="Leave the embeddings and that many lower layers as they are; below 1, that share",
+    )
     head: str = Field(LINEAR, description="Or the name of a head from `plugins`")
     head_init: Literal["random", "fitted"] = Field(
         "random",

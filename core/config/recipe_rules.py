@@ -23,6 +23,12 @@ def default_rate(architecture: Architecture, frozen: bool) -> float:
     return 1e-3 if frozen else float(f"{3e-4 * 0.5 ** ((min(architecture.width, 1536) - 128) / 248):.1e}")
 
 
+def frozen_layer_count(recipe: Recipe, architecture: Architecture) -> int:
+    """A share is rounded down, so a small one freezes only the embeddings."""
+    given = recipe.frozen_layers
+    return architecture.layers if recipe.frozen else int(given * architecture.layers if given < 1 else given)
+
+
 def trained_tasks(recipe: Recipe, tasks: Mapping[str, Task]) -> list[Task]:
     return [task for name, task in tasks.items() if recipe.tasks is None or name in recipe.tasks]
 
@@ -113,6 +119,8 @@ def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architec
     for key, plain in (("surgery", "none"), ("task_weighting", "fixed")):
         if getattr(recipe, key) != plain and not tasks_compete(recipe, trained):
             raise InputError(f"recipe: {key}: {getattr(recipe, key)} needs {COMPETITION}.")
+    if recipe.frozen_layers and not recipe.frozen:
+        _refuse_wrong_freezing(recipe, architecture)
     if recipe.pooling == "pooler" and not architecture.pooler:
         raise InputError(f"recipe: pooling: {recipe.encoder} has no pretrained pooler. Use first or mean.")
     if recipe.adapter == "pal" and not isinstance(architecture, BertArchitecture):
@@ -122,6 +130,20 @@ def _refuse_nonsense(recipe: Recipe, trained: list[Task], architecture: Architec
         )
     if recipe.adapter == "pal" and (recipe.adapter_size or 0) % PAL_HEADS:
         raise InputError(f"recipe: adapter_size must be a multiple of a PAL's {PAL_HEADS} attention heads.")
+
+
+def _refuse_wrong_freezing(recipe: Recipe, architecture: Architecture) -> None:
+    if recipe.frozen_layers >= 1 and recipe.frozen_layers not in range(architecture.layers):
+        raise InputError(
+            f"recipe: frozen_layers must be a share below 1, or a whole number below the "
+            f"{architecture.layers} layers of {recipe.encoder}, not {recipe.frozen_layers}. "
+            "To freeze them all, use frozen: true."
+        )
+    if recipe.adapter == "pal":
+        raise InputError(
+            "recipe: adapter: pal trains inside every layer, so it takes no frozen_layers. "
+            "Use frozen: true, or another adapter."
+        )
 
 
 def _cosine_tasks(recipe: Recipe, trained: list[Task]) -> list[Task]:
@@ -160,6 +182,7 @@ CONDITIONS: dict[str, tuple[str, Condition]] = {
         lambda r, ts: any(t.classes and not (is_cosine(r, t) and r.cosine.loss == "embedding") for t in ts),
     ),
     "warmup": ("schedule: linear", lambda r, ts: r.schedule == "linear"),
+    "frozen_layers": ("an encoder that is not frozen", lambda r, ts: not r.frozen),
     "layer_decay": ("an encoder that is not frozen", lambda r, ts: not r.frozen),
     "dropout": (
         "an encoder that is not frozen, or a head other than a cosine",

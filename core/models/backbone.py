@@ -37,6 +37,15 @@ def paddings(lengths: np.ndarray) -> Iterator[np.ndarray]:
         padded[: best + 1] = np.minimum(padded[: best + 1], sizes[best])
 
 
+def like_length_batches(lengths: np.ndarray, tokens: int) -> Iterator[np.ndarray]:
+    """Places in `lengths`, in batches of one padded width and at most that many tokens, or of one row."""
+    widths = -(-lengths // WIDTH_STEP) * WIDTH_STEP
+    for width in np.unique(widths):
+        alike = np.flatnonzero(widths == width)
+        size = max(1, tokens // width)
+        yield from np.split(alike, range(size, len(alike), size))
+
+
 @dataclass(frozen=True)
 class Role:
     """How a parameter is trained and stored. The defaults are those of a head."""
@@ -51,6 +60,9 @@ class Role:
 
 class Collated:
     """A batch of sequences on a device, in the layout of the backbone that made it."""
+
+    # One for each vector that `embed` gives. Padding has 0.
+    ids: Tensor
 
 
 class Backbone[Inputs: Collated](nn.Module, ABC):
@@ -77,11 +89,27 @@ class Backbone[Inputs: Collated](nn.Module, ABC):
     def embed(self, inputs: Inputs) -> Tensor:
         """A float32 vector for each token, in the last dimension. SMART perturbs these."""
 
+    def lower(self, values: Tensor, inputs: Inputs, start: int, stop: int) -> Tensor:
+        """For a divisible encoder: each token's state after `stop` layers, without dropout.
+
+        `values` are the states after `start` layers or, for 0, what `embed` gave.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def pool(
-        self, pooling: str, embedded: Tensor, inputs: Inputs, dropout: Dropout, branch: Branch | None
+        self,
+        pooling: str,
+        values: Tensor,
+        inputs: Inputs,
+        dropout: Dropout,
+        branch: Branch | None,
+        start: int = 0,
     ) -> Tensor:
-        """[sequences, width] in float32. Until `dropout` advances, every call must use the same masks."""
+        """[sequences, width] in float32, from `values` as in `lower`.
+
+        Until `dropout` advances, every call must use the same masks.
+        """
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tunesemble.core.data.tokens import Sequences
 from tunesemble.core.hardware import compute_dtype, to_device
-from tunesemble.core.models.backbone import WIDTH_STEP
+from tunesemble.core.models.backbone import like_length_batches
+from tunesemble.core.models.frozen.states import States, through_frozen
 from tunesemble.core.models.model import Model
 from tunesemble.core.models.spec import ModelSpec
 
@@ -29,23 +30,28 @@ def load_model(spec: ModelSpec, weights: Mapping[str, Tensor], device: torch.dev
 
 
 @torch.no_grad()
-def pool_all(model: Model, task: int, sides: Sequence[Sequences]) -> Tensor:
-    """[sides, rows, width].
+def pool_all(
+    model: Model,
+    task: int,
+    sides: Sequence[Sequences],
+    kept: Sequence[States] = (),
+    rows: np.ndarray | None = None,
+) -> Tensor:
+    """[sides, rows, width], by default of all rows. `kept` has states of fixed layers, lowest first.
 
     A sequence gets a grid row to itself, as wide as its own length rounded up. The arithmetic on it is
     then the same whatever else is in the batch, which matters once results are rounded to half precision.
     """
     device = model.encoder.words.device
     budget = CPU_BATCH_TOKENS if device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
-    pooled = torch.empty(len(sides), len(sides[0].tokens), model.spec.architecture.width, device=device)
-    for vectors, side in zip(pooled, sides, strict=True):
-        widths = -(-side.tokens.lengths // WIDTH_STEP) * WIDTH_STEP
-        for width in np.unique(widths):
-            alike = np.flatnonzero(widths == width)
-            size = max(1, budget // width)
-            for rows in np.split(alike, range(size, len(alike), size)):
-                inputs = model.encoder.collate([side], rows, device, share_rows=False)
-                vectors[to_device(rows, device)] = model.pool(task, inputs)
+    rows = np.arange(len(sides[0].tokens)) if rows is None else rows
+    pooled = torch.empty(len(sides), len(rows), model.spec.architecture.width, device=device)
+    for number, side in enumerate(sides):
+        for batch in like_length_batches(side.tokens.lengths[rows], budget):
+            inputs = model.encoder.collate([side], rows[batch], device, share_rows=False)
+            values = through_frozen(model.encoder, kept, number, rows[batch], inputs) if kept else None
+            vectors = model.pool(task, inputs, values=values, start=kept[-1].depth if kept else 0)
+            pooled[number, to_device(batch, device)] = vectors
     return pooled
 
 

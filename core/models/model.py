@@ -42,18 +42,32 @@ class Model(nn.Module):
     def head(self, task: int) -> Head:
         return self.heads[task]  # type: ignore[return-value]
 
+    def frozen_depth(self, name: str) -> int | None:
+        """The layer of a parameter that is never trained, counted from 1; the embeddings are 0."""
+        role, spec = self.roles[name], self.spec
+        depth = spec.architecture.layers + 1 - role.depth
+        is_frozen = spec.recipe.frozen or (spec.recipe.frozen_layers and depth <= spec.frozen_layers)
+        return depth if role.in_encoder and is_frozen else None
+
     def pool(
-        self, task: int, inputs: Collated, dropout: Dropout = NO_DROPOUT, embedded: Tensor | None = None
+        self,
+        task: int,
+        inputs: Collated,
+        dropout: Dropout = NO_DROPOUT,
+        values: Tensor | None = None,
+        start: int = 0,
     ) -> Tensor:
-        """[sequences, width]. A frozen encoder is a fixed function, so it runs without dropout."""
+        """[sequences, width]. `values` are the embeddings, or the states after `start` layers.
+
+        Frozen layers are a fixed function, so they run without dropout.
+        """
         adapter: Adapter = self.adapters[task]  # type: ignore[assignment]
-        return self.encoder.pool(
-            self.poolings[task],
-            self.encoder.embed(inputs) if embedded is None else embedded,
-            inputs,
-            NO_DROPOUT if self.spec.recipe.frozen else dropout,
-            adapter.branch(inputs),
-        )
+        values = self.encoder.embed(inputs) if values is None else values
+        if self.spec.recipe.frozen:
+            dropout = NO_DROPOUT
+        if dropout is not NO_DROPOUT and start < (fixed := self.spec.fixed_layers):
+            values, start = self.encoder.lower(values, inputs, start, fixed), fixed
+        return self.encoder.pool(self.poolings[task], values, inputs, dropout, adapter.branch(inputs), start)
 
     def output(self, task: int, pooled: Tensor, dropout: Dropout = NO_DROPOUT) -> Tensor:
         """From [sides, rows, width]."""

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tunesemble.core.config.architecture import BertArchitecture, TransformersArchitecture
 from tunesemble.core.config.recipe import Recipe
-from tunesemble.core.config.recipe_rules import TFIDF, pooling_of, resolve
+from tunesemble.core.config.recipe_rules import TFIDF, frozen_layer_count, pooling_of, resolve
 from tunesemble.core.config.schema import Section
 from tunesemble.core.config.task import Task
 from tunesemble.core.config.user_units import code_of
@@ -67,6 +67,29 @@ class ModelSpec(Spec):
 
     def pooling(self, task: Task) -> str:
         return self.poolings.get(task.name) or pooling_of(task, self.recipe)
+
+    @property
+    def frozen_layers(self) -> int:
+        return frozen_layer_count(self.recipe, self.architecture)
+
+    @property
+    def fixed_layers(self) -> int:
+        """The lower layers whose output training never changes, and that can be run apart from the rest."""
+        return self.frozen_layers if self.architecture.is_divisible and self.recipe.adapter != "pal" else 0
+
+    def sharing_key(self, task: str) -> tuple:
+        """A study's models with equal keys give a task's rows the same states in their fixed layers."""
+        recipe = self.recipe
+        is_cross = self.tasks[self.place(task)].is_pair and recipe.pairs == "cross"
+        return recipe.encoder, self.tokenizer, recipe.max_length, is_cross, recipe.precision == "float32"
+
+    @property
+    def trains_on_states(self) -> bool:
+        """Whether only the upper layers need see a train row again. SMART needs the embeddings every time,
+        and a user's regulariser may. In under one epoch no row comes again."""
+        recipe = self.recipe
+        needs_embeddings = recipe.smart.strength or any(recipe.regularisers.values())
+        return self.fixed_layers > 0 and recipe.epochs >= 1 and not (recipe.frozen or needs_embeddings)
 
     @property
     def has_fixed_features(self) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -135,34 +136,69 @@ class TransformersBackbone(Backbone[Padded]):
         table.sparse = self.words.is_cpu  # This spares the CPU a table of zeros at every step.
         return table(inputs.ids) * inputs.mask[..., None]
 
+    def lower(self, values: Tensor, inputs: Padded, start: int, stop: int) -> Tensor:
+        with self._running(NO_DROPOUT, values.device):
+            groups = _groups(values, inputs)
+            return torch.cat([self._layers(own, mask, start, stop).flatten(0, 1) for own, _, mask in groups])
+
     def pool(
-        self, pooling: str, embedded: Tensor, inputs: Padded, dropout: Dropout, branch: Branch | None
+        self,
+        pooling: str,
+        values: Tensor,
+        inputs: Padded,
+        dropout: Dropout,
+        branch: Branch | None,
+        start: int = 0,
     ) -> Tensor:
-        device, dtype = embedded.device, self.get_parameter(self.first_linear).dtype
-        drops = dropout is not NO_DROPOUT
+        with self._running(dropout, values.device):
+            pooled = [self._pool_group(pooling, *group, start) for group in _groups(values, inputs)]
+        return torch.cat(pooled).index_select(0, inputs.places)
+
+    @contextmanager
+    def _running(self, dropout: Dropout, device: torch.device) -> Iterator[None]:
+        dtype, drops = self.get_parameter(self.first_linear).dtype, dropout is not NO_DROPOUT
         if self.model.training != drops:
             self.model.train(drops)
-        sizes = [rows * width for rows, width in inputs.shapes]
-        groups = zip(*(each.split(sizes) for each in (embedded, inputs.segments, inputs.mask)), strict=True)
         with (
             _seeded(dropout.start, device) if drops else nullcontext(),
             torch.autocast(device.type, dtype) if dtype != torch.float32 else nullcontext(),
         ):
-            pooled = [
-                self._pool_group(pooling, *(each.unflatten(0, shape) for each in group))
-                for shape, group in zip(inputs.shapes, groups, strict=True)
-            ]
-        return torch.cat(pooled).index_select(0, inputs.places)
+            yield
 
-    def _pool_group(self, pooling: str, embedded: Tensor, segments: Tensor, mask: Tensor) -> Tensor:
-        extra = {"token_type_ids": segments} if self.architecture.segments > 1 else {}
-        output = self.model(inputs_embeds=embedded, attention_mask=mask, **extra)
-        if pooling == "pooler":
-            return output.pooler_output.float()
+    def _pool_group(
+        self, pooling: str, values: Tensor, segments: Tensor, mask: Tensor, start: int = 0
+    ) -> Tensor:
+        if start:
+            hidden = self._layers(values, mask, start, self.architecture.layers)
+            if pooling == "pooler":
+                return self.model.pooler(hidden).float()
+        else:
+            extra = {"token_type_ids": segments} if self.architecture.segments > 1 else {}
+            output = self.model(inputs_embeds=values, attention_mask=mask, **extra)
+            if pooling == "pooler":
+                return output.pooler_output.float()
+            hidden = output.last_hidden_state
         if pooling == "first":
-            return output.last_hidden_state[:, 0].float()
+            return hidden[:, 0].float()
         real = mask[..., None].bool()
-        return output.last_hidden_state.float().where(real, 0).sum(1) / real.sum(1)
+        return hidden.float().where(real, 0).sum(1) / real.sum(1)
+
+    def _layers(self, values: Tensor, mask: Tensor, start: int, stop: int) -> Tensor:
+        """Some of MPNet's. transformers has no call for that, and each family runs its layers differently."""
+        hidden = values if start else self.model.embeddings(inputs_embeds=values)
+        bias = self.model.encoder.compute_position_bias(hidden)
+        bias = bias.masked_fill(mask[:, None, None] == 0, -torch.inf)
+        for layer in islice(self.model.encoder.layer, start, stop):
+            hidden = layer(hidden, position_bias=bias)[0]
+        return hidden
+
+
+def _groups(values: Tensor, inputs: Padded) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each group's values, segments and mask, as [sequences, width, ...]."""
+    sizes = [rows * width for rows, width in inputs.shapes]
+    parts = (each.split(sizes) for each in (values, inputs.segments, inputs.mask))
+    for shape, own, segments, mask in zip(inputs.shapes, *parts, strict=True):
+        yield own.unflatten(0, shape), segments.view(shape), mask.view(shape)
 
 
 def _has_linear(module: nn.Module) -> bool:

@@ -35,13 +35,30 @@ def step_cost(spec: ModelSpec) -> StepCost:
     return sum(spec.recipe.regulariser_costs(), PLAIN_STEP + surgery)
 
 
+def epoch_passes(spec: ModelSpec) -> float:
+    """The work for each train row in every epoch, in forward passes through the whole encoder."""
+    passes = step_cost(spec).passes
+    if spec.recipe.frozen:
+        return 0 if spec.trains_on_pooled else passes * spec.architecture.padding
+    # No gradient is needed of frozen layers' weights, and mostly none of their input.
+    share, lower = spec.frozen_layers / spec.architecture.layers, 0 if spec.trains_on_states else passes // 2
+    return ((1 - share) * passes + share * lower) * spec.architecture.padding
+
+
 def forward_passes(spec: ModelSpec) -> float:
     """A whole trial's work for each train row."""
-    return (
-        1
-        if spec.trains_on_pooled
-        else step_cost(spec).passes * spec.recipe.epochs * spec.architecture.padding
-    )
+    once = spec.frozen_layers / spec.architecture.layers * (spec.trains_on_pooled or spec.trains_on_states)
+    return once + spec.recipe.epochs * epoch_passes(spec)
+
+
+def products_per_token(specs: Sequence[ModelSpec], task: str) -> float:
+    """Multiplications by a weight for these models to predict together. Shared layers count once."""
+    own, shared = 0.0, dict[tuple, float]()
+    for spec in specs:
+        shape, key = spec.architecture, spec.sharing_key(task)
+        fixed = shape.products_per_token * spec.fixed_layers / shape.layers
+        own, shared[key] = own + shape.products_per_token - fixed, max(fixed, shared.get(key, 0.0))
+    return own + sum(shared.values())
 
 
 def checkpoint_bytes(spec: ModelSpec) -> int:

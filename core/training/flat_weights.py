@@ -32,7 +32,7 @@ def has_odd_size(parameter: Tensor) -> bool:
 
 def parameter_order(model: Model, dtype: torch.dtype) -> list[str]:
     """The trainable parameters: those in half precision first, and each group of the optimiser together."""
-    names = [name for name, role in model.roles.items() if not (role.in_encoder and model.spec.recipe.frozen)]
+    names = [name for name in model.roles if model.frozen_depth(name) is None]
     return sorted(names, key=lambda name: (not _is_halved(model, name, dtype), param_group(model, name)))
 
 

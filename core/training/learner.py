@@ -11,6 +11,7 @@ from torch import Tensor
 from tunesemble.core.data.tokens import Encoded, Ragged
 from tunesemble.core.hardware import compute_dtype, to_device
 from tunesemble.core.models.backbone import Collated
+from tunesemble.core.models.frozen.states import Filler, States
 from tunesemble.core.models.inference import pool_all
 from tunesemble.core.models.minbert.dropout import NO_DROPOUT, Dropout, MaskDropout
 from tunesemble.core.models.model import WORDS, Model
@@ -25,6 +26,8 @@ class Batch:
     inputs: Collated | Tensor
     labels: Tensor
     row_weights: Tensor
+    # If kept: each token's state after the fixed layers. The ids in `inputs` are then not those of words.
+    states: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -73,13 +76,15 @@ class Learner:
         model = model or self.model
         pooled = batch.inputs
         if isinstance(pooled, Collated):
-            pooled = model.pool(batch.task, pooled, self.dropout, embedded).unflatten(
-                0, (-1, len(batch.labels))
-            )
+            values, start = (embedded, 0) if batch.states is None else (batch.states, self.spec.fixed_layers)
+            pooled = model.pool(batch.task, pooled, self.dropout, values, start)
+            pooled = pooled.unflatten(0, (-1, len(batch.labels)))
         return model.output(batch.task, pooled, self.dropout)
 
     def forward(self, batch: Batch) -> ForwardOutput:
-        embedded = self.model.encoder.embed(batch.inputs) if isinstance(batch.inputs, Collated) else None
+        embedded = None
+        if isinstance(batch.inputs, Collated) and batch.states is None:
+            embedded = self.model.encoder.embed(batch.inputs)
         output = self.output(batch, embedded)
         losses = self.model.head(batch.task).loss(output, batch.labels)
         return ForwardOutput(batch, embedded, output, (losses * batch.row_weights).mean())
@@ -94,7 +99,10 @@ class Learner:
 class Batcher:
     """Turns rows of a train split into a batch on the device."""
 
-    def __init__(self, learner: Learner, data: Sequence[Encoded], used_words: np.ndarray) -> None:
+    def __init__(
+        self, learner: Learner, data: Sequence[Encoded], used_words: np.ndarray, states: Mapping[int, States]
+    ) -> None:
+        """`states` is for the tasks whose rows go through the fixed layers only once."""
         spec, self.device, self.encoder = learner.spec, learner.device, learner.model.encoder
         place = np.zeros(spec.architecture.vocabulary, np.int32)
         place[used_words] = np.arange(len(used_words))
@@ -121,6 +129,9 @@ class Batcher:
         self.pooled = []
         if spec.trains_on_pooled:
             self.pooled = [pool_all(learner.model, task, sides) for task, sides in enumerate(self.sides)]
+        self.fillers = {task: Filler(self.encoder, self.sides[task], own) for task, own in states.items()}
+        for task, own in states.items():
+            self.sides[task] = own.places
         self.collators: list[Callable[[np.ndarray], Collated]] = [
             partial(self.encoder.collate, sides, device=self.device) for sides in self.sides
         ]
@@ -132,8 +143,8 @@ class Batcher:
                 self.collators[task] = self.encoder.fixed_collator(sides, np.stack(batches), self.device)
 
     def batch(self, task: int, rows: np.ndarray) -> Batch:
-        inputs = (
-            self.pooled[task][:, to_device(rows, self.device)] if self.pooled else self.collators[task](rows)
-        )
         labels, weights = (to_device(a[task][rows], self.device) for a in (self.labels, self.row_weights))
-        return Batch(task, inputs, labels, weights)
+        if self.pooled:
+            return Batch(task, self.pooled[task][:, to_device(rows, self.device)], labels, weights)
+        inputs, filler = self.collators[task](rows), self.fillers.get(task)
+        return Batch(task, inputs, labels, weights, filler.table_with(rows)[inputs.ids] if filler else None)

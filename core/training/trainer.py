@@ -13,6 +13,7 @@ from torch import Tensor
 from tunesemble.core.config.recipe_rules import tasks_compete
 from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.errors import Diverged
+from tunesemble.core.models.frozen.states import States, states_within
 from tunesemble.core.models.minbert.dropout import PERIOD
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.training.graphs import Capture, Graphs, default_capture
@@ -50,14 +51,20 @@ class Trainer:
         data: Sequence[Encoded],
         device: torch.device,
         capture: Capture | None = None,
+        states: Mapping[int, States] | None = None,
     ) -> None:
-        """`initial` has every weight: from `initial_weights`, from a checkpoint, or a mixture."""
+        """`initial` has every weight: from `initial_weights`, from a checkpoint, or a mixture.
+
+        `states` has tables for the tasks' rows, which an earlier trainer may have filled.
+        """
         self.recipe = recipe = spec.recipe
         used_words = np.flatnonzero(
             np.bincount(np.concatenate([s.tokens.ids for d in data for s in d.sides]))
         )
         self.learner = Learner(spec, initial, used_words, device)
-        self.batcher = Batcher(self.learner, data, used_words)
+        if states is None:
+            states = states_within([split.sides for split in data], spec)
+        self.batcher = Batcher(self.learner, data, used_words, states if spec.trains_on_states else {})
         self.optimiser = Optimiser(self.learner.model, self.learner.weights, self.learner.gradient)
         self.generator = torch.Generator(device)
         self.regularisers = [unit(self.learner, self.generator) for unit in regularisers_of(spec)]

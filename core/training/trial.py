@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from safetensors.torch import save
 
+from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.errors import Diverged, InputError, RunError
 from tunesemble.core.hardware import is_broken
 from tunesemble.core.label_thresholds import checkpoint_score
 from tunesemble.core.metrics import METRICS
+from tunesemble.core.models.frozen.states import States, states_within
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
 from tunesemble.core.models.spec import ModelSpec, TfidfSpec
 from tunesemble.core.store.failures import keep_traceback
@@ -38,12 +40,35 @@ RETRY_SECONDS = (2, 15)
 Tensors = dict[str, torch.Tensor]
 
 
+class Reusable:
+    """What fixed layers made of train and dev. A worker's next trial may have the same layers."""
+
+    def __init__(self) -> None:
+        self.key: object = None
+        self.train: dict[int, States] = {}
+        self.dev: dict[int, States] = {}
+        # Timed while no state was known, so that it is the whole model's.
+        self.row_seconds: dict[str, float] = {}
+
+    def suit(self, folder: StudyFolder, spec: ModelSpec, train: list[Encoded], dev: list[Encoded]) -> None:
+        inputs = [(task.name, spec.sharing_key(task.name)) for task in spec.tasks]
+        key = folder.manifest["id"], inputs, spec.recipe.precision, spec.fixed_layers
+        if spec.recipe.frozen or not spec.fixed_layers:
+            self.key, self.train, self.dev, self.row_seconds = None, {}, {}, {}
+        elif key != self.key:
+            kept = states_within([split.sides for split in (*dev, *train)], spec)
+            self.dev = {place: own for place, own in kept.items() if place < len(dev)}
+            self.train = {place - len(dev): own for place, own in kept.items() if place >= len(dev)}
+            self.key, self.row_seconds = key, {}
+
+
 def run_trial(
     folder: StudyFolder,
     number: int,
     device: torch.device,
     deadline: float = math.inf,
     report: Callable[[float], None] = lambda progress: None,
+    reusable: Reusable | None = None,
 ) -> Generator[Checkpoint, None, None]:
     """Yields each checkpoint once it is stored, and records how the trial ended.
 
@@ -51,10 +76,10 @@ def run_trial(
     fails or the encoder has changed, which is raised: the trial can go on later, in another process. After an
     error that may pass, it tries again from its last checkpoint.
     """
-    failures = 0
+    failures, reusable = 0, reusable or Reusable()
     while True:
         try:
-            for checkpoint in _attempt(folder, number, device, deadline, report):
+            for checkpoint in _attempt(folder, number, device, deadline, report, reusable):
                 failures = 0
                 yield checkpoint
             return
@@ -81,7 +106,12 @@ def run_trial(
 
 
 def _attempt(
-    folder: StudyFolder, number: int, device: torch.device, deadline: float, report: Callable[[float], None]
+    folder: StudyFolder,
+    number: int,
+    device: torch.device,
+    deadline: float,
+    report: Callable[[float], None],
+    reusable: Reusable,
 ) -> Iterator[Checkpoint]:
     trial = folder.trial(number)
     if isinstance(trial.spec, TfidfSpec) or not trial.spec.recipe.epochs:
@@ -89,7 +119,7 @@ def _attempt(
         folder.end_trial(number, Outcome(state="complete"))
         yield from made
         return
-    run = _Run(folder, trial, trial.spec, device, deadline)
+    run = _Run(folder, trial, trial.spec, device, deadline, reusable)
     if run.finished:  # It was killed just after its last checkpoint.
         folder.end_trial(number, Outcome(state="complete"))
         return
@@ -115,7 +145,13 @@ def _cause(error: Exception) -> str:
 
 class _Run:
     def __init__(
-        self, folder: StudyFolder, trial: Trial, spec: ModelSpec, device: torch.device, deadline: float
+        self,
+        folder: StudyFolder,
+        trial: Trial,
+        spec: ModelSpec,
+        device: torch.device,
+        deadline: float,
+        reusable: Reusable,
     ) -> None:
         self.started = time.perf_counter()  # Setting up is part of what a trial costs.
         self.folder, self.number, self.device, self.spec = folder, trial.number, device, spec
@@ -125,11 +161,11 @@ class _Run:
         self.dev_encoded = read_encoded(folder, self.spec, "dev")
         self.dev_pooled: dict[int, torch.Tensor] = {}
         self.writing: Future[Checkpoint] | None = None
-        self.row_seconds: dict[str, float] = {}
         train = read_encoded(folder, spec, "train")
-        self.trainer = Trainer(
-            spec, StartingPoint(folder, spec, device).weights(train, deadline=deadline), train, device
-        )
+        reusable.suit(folder, spec, train, self.dev_encoded)
+        self.dev_states, self.row_seconds = reusable.dev, reusable.row_seconds
+        initial = StartingPoint(folder, spec, device).weights(train, deadline=deadline)
+        self.trainer = Trainer(spec, initial, train, device, states=reusable.train)
         self.steps = len(self.trainer.plan)
         rungs = trial.proposal.rungs
         self.rungs = {math.ceil(self.steps * index / rungs): index / rungs for index in range(1, rungs + 1)}
@@ -244,9 +280,11 @@ class _Run:
         predictions = {}
         for place, (task, split) in enumerate(zip(self.spec.tasks, self.dev_encoded, strict=True)):
             if place not in self.dev_pooled or not self.spec.has_fixed_features:
-                started = time.perf_counter()
-                self.dev_pooled[place] = pool_all(model, place, split.sides).cpu()
-                self.row_seconds[task.name] = (time.perf_counter() - started) / len(split.labels)
+                kept = [self.dev_states[place]] if place in self.dev_states else []
+                is_whole, started = not (kept and task.name in self.row_seconds), time.perf_counter()
+                self.dev_pooled[place] = pool_all(model, place, split.sides, kept).cpu()
+                if is_whole:
+                    self.row_seconds[task.name] = (time.perf_counter() - started) / len(split.labels)
             values = predict_pooled(model, place, self.dev_pooled[place].to(self.device))
             predictions[task.name] = values.astype(np.float32) if task.classes else values
         return predictions

@@ -2,7 +2,8 @@
 
 import gc
 from collections.abc import Generator
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
@@ -13,6 +14,16 @@ from tunesemble.core.store.records import Checkpoint
 from tunesemble.core.store.storage import StorageError
 from tunesemble.search.cluster.nodes import open_on_this_node
 from tunesemble.search.cluster.watchdog import end_when_cut_off
+
+if TYPE_CHECKING:
+    from tunesemble.core.training.trial import Reusable
+
+
+@cache
+def _reusable(device: object) -> "Reusable":
+    from tunesemble.core.training.trial import Reusable
+
+    return Reusable()
 
 
 def _train(config: dict[str, Any]) -> Generator[Checkpoint, None, None]:
@@ -30,7 +41,7 @@ def _train(config: dict[str, Any]) -> Generator[Checkpoint, None, None]:
     device = best_device() if ray.get_gpu_ids() else torch.device("cpu")
     # A node that joined late has not been checked yet.
     folder = open_on_this_node(config["folder"])
-    yield from run_trial(folder, config["number"], device, config["deadline"])
+    yield from run_trial(folder, config["number"], device, config["deadline"], reusable=_reusable(device))
 
 
 class Worker(tune.Trainable):

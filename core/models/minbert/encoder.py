@@ -1,6 +1,7 @@
 """minBERT: the one encoder behind BERT, DistilBERT, RoBERTa and XLM-RoBERTa, on packed batches."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
@@ -143,27 +144,46 @@ class Encoder(Backbone[Packed]):
             embedded = torch.addmm(embedded, one_hot.float(), self.segments)
         return embedded
 
+    def _enter(self, values: Tensor, start: int, dropout: Dropout) -> Tensor:
+        if start:
+            return values
+        return dropout(self.embedding_norm(values).to(next(self.layers.parameters()).dtype), 0)
+
+    def lower(self, values: Tensor, packed: Packed, start: int, stop: int) -> Tensor:
+        hidden = self._enter(values, start, NO_DROPOUT)
+        for layer in islice(self.layers, start, stop):
+            hidden = layer(hidden, packed, NO_DROPOUT, None, False)
+        return hidden
+
     def forward(
         self,
-        embedded: Tensor,
+        values: Tensor,
         packed: Packed,
         dropout: Dropout = NO_DROPOUT,
         branch: Branch | None = None,
         first_only: bool = False,
+        start: int = 0,
     ) -> Tensor:
         """The last hidden states, [tokens, width]; or only that of each sequence's first token."""
-        hidden = dropout(self.embedding_norm(embedded).to(next(self.layers.parameters()).dtype), 0)
-        for number, layer in enumerate(self.layers, 1):
+        hidden = self._enter(values, start, dropout)
+        if first_only and start == len(self.layers):
+            return hidden.index_select(0, packed.starts[:-1])
+        for number, layer in islice(enumerate(self.layers, 1), start, None):
             hidden = layer(hidden, packed, dropout, branch, first_only and number == len(self.layers))
         return hidden
 
     def pool(
-        self, pooling: str, embedded: Tensor, packed: Packed, dropout: Dropout, branch: Branch | None
+        self,
+        pooling: str,
+        values: Tensor,
+        packed: Packed,
+        dropout: Dropout,
+        branch: Branch | None,
+        start: int = 0,
     ) -> Tensor:
         """One float32 vector for each sequence."""
+        hidden = self(values, packed, dropout, branch, pooling != "mean", start).float()
         if pooling == "mean":
-            hidden = self(embedded, packed, dropout, branch).float()
             tokens = torch.arange(len(hidden), device=hidden.device)
             return F.embedding_bag(tokens, hidden, packed.starts, mode="mean")[:-1]
-        first = self(embedded, packed, dropout, branch, first_only=True).float()
-        return torch.tanh(self.pooler(first)) if pooling == "pooler" else first
+        return torch.tanh(self.pooler(hidden)) if pooling == "pooler" else hidden

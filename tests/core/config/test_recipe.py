@@ -37,6 +37,7 @@ CHANGES = {
     "precision": (["bfloat16", "float16"], [{}]),
     "max_length": ([8], [{}]),
     "frozen": ([True], [{}]),
+    "frozen_layers": ([0.1, 1], [{}, FROZEN]),
     "pooling": (["mean", "pooler"], [{}]),
     "pairs": (["concat", "siamese", "cosine"], [{}, TOPIC]),
     "loss_scaling": (

@@ -40,6 +40,7 @@ METHODS = {
     "sets of labels": (SETS, 620),
     "sets of labels with smart": (SETS | {"smart.lambda": 1, "smart.epsilon": 0.01}, 1900),
     "frozen": ({"frozen": True}, 32),
+    "frozen layers": ({"frozen_layers": 0.5}, 330),
 }
 
 

@@ -40,6 +40,7 @@ COMPOSED = [
     | {"pairs": "concat", "adapter": "bottleneck", "layer_decay": 0.8, "class_weights": "balanced"},
     {"frozen": True, "bregman.ratio": 1, "perturbation.lambda": 1, "precision": "bfloat16"},
     {"frozen": True, "smart.lambda": 1, "pooling": "pooler", "precision": "float16"} | PAL,
+    {"frozen_layers": 1, "bregman.ratio": 1, "surgery": "gem", "pairs": "cosine", "precision": "bfloat16"},
 ]
 
 

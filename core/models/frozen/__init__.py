@@ -1,0 +1,1 @@
+"""Layers that training leaves as they are, which are computed once and stored once."""
