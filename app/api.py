@@ -264,24 +264,49 @@ def export(folder: Location, *, holdout: bool = True) -> dict[str, Any]:
 
 @refuses_windows
 @shown_as("distillation")
-def distill(folder: Location, *, set: Changes = (), holdout: bool = True) -> dict[str, Any]:
-    """Train one multitask model on the export's predictions, and export it to `distilled/`.
+def distill(
+    folder: Location,
+    *,
+    set: Changes = (),
+    unlabelled: Source | list[Source] | None = None,
+    student: bool | None = None,
+    holdout: bool = True,
+    encoding: str = "utf-8",
+    header: bool | None = None,
+    quotes: bool | None = None,
+    sheet: str | None = None,
+) -> dict[str, Any]:
+    """Export the best one model to `distilled/`: a checkpoint, an average of checkpoints, or a student.
 
     Args:
         folder: The study folder: a path or a bucket's URL.
-        set: Changes to the student's recipe, as `{"recipe.epochs": 5}`.
+        set: Changes to the student's recipe, as `{"recipe.epochs": 5}`. Keys that shape a model, such as
+            `recipe.encoder` and `recipe.pooling`, hold for every candidate.
+        unlabelled: More text for the student: a file or a DataFrame, or a list of them. Each serves the
+            tasks whose text columns it has.
+        student: True for the student even if dev prefers another, or False to train none.
         holdout: Whether to score on the sealed holdout, which counts as an opening.
+        encoding: The encoding of a text file.
+        header: Whether the first row names the columns. If not, they are `column_1`, `column_2` and so on.
+            By default the reader decides.
+        quotes: Whether double quotes enclose cells. If not, they are ordinary characters. By default the
+            reader decides.
+        sheet: The name of the sheet to read, in a workbook.
 
     Returns:
-        The student's location as `export`, and under `tasks` its scores beside the ensemble's and its
-        `speed_up`.
+        The model's location as `export`, its `method`, the candidates that were `tried`, and under `tasks`
+        its scores beside the ensemble's and its `speed_up`.
 
     Example:
-        >>> student = tunesemble.distill("runs/first", set={"recipe.epochs": 1})["export"]
+        >>> model = tunesemble.distill("runs/first", student=False)["export"]
     """
+    from tunesemble.core.config.sources import ReadOptions
     from tunesemble.stages import distill_export
 
-    return distill_export(folder, set, holdout)
+    sources = [] if unlabelled is None else unlabelled if isinstance(unlabelled, list) else [unlabelled]
+    return distill_export(
+        folder, set, student, sources, ReadOptions(encoding, header, quotes, sheet), holdout
+    )
 
 
 @refuses_windows

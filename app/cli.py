@@ -126,9 +126,36 @@ def export(folder: Folder, holdout: Holdout = True, as_json: Json = False) -> No
 
 
 @app.command()
-def distill(folder: Folder, changes: Set = None, holdout: Holdout = True, as_json: Json = False) -> None:
-    """Train one multitask model from the exported ensemble."""
-    _print(api.distill(folder, set=changes or (), holdout=holdout), as_json, "distillation")
+def distill(
+    folder: Folder,
+    changes: Set = None,
+    unlabelled: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A table with more text for the student.")
+    ] = None,
+    student: Annotated[
+        bool | None,
+        typer.Option("--student/--no-student", help="Take the student whatever dev says, or train none."),
+    ] = None,
+    holdout: Holdout = True,
+    encoding: Encoding = "utf-8",
+    header: Header = None,
+    quotes: Quotes = None,
+    sheet: Sheet = None,
+    as_json: Json = False,
+) -> None:
+    """Export the best one model: a checkpoint, an average of checkpoints, or a student."""
+    result = api.distill(
+        folder,
+        set=changes or (),
+        unlabelled=[*(unlabelled or ())],
+        student=student,
+        holdout=holdout,
+        encoding=encoding,
+        header=header,
+        quotes=quotes,
+        sheet=sheet,
+    )
+    _print(result, as_json, "distillation")
 
 
 @app.command()

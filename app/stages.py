@@ -1,12 +1,16 @@
 """The stages that follow a search: choosing the ensemble, exporting it, and distilling it."""
 
 import os
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 from tunesemble.core.config.schema import parse
+from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.study import Ensembling
 from tunesemble.core.config.study_file import Changes
 from tunesemble.core.errors import InputError
+from tunesemble.core.store.cache import CACHE
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.lease import Lease
 from tunesemble.core.store.openings import secure_count
@@ -20,6 +24,9 @@ from tunesemble.reports.summary import SUMMARY, read_summary, summarise
 from tunesemble.reports.terminal import say
 from tunesemble.reports.tracking.tracker import Tracker
 from tunesemble.search.tune.launch import with_a_gpu
+
+if TYPE_CHECKING:
+    from tunesemble.ensembling.export.serving import Export
 
 Location = str | os.PathLike[str]
 
@@ -91,32 +98,63 @@ def _current_selection(folder: StudyFolder) -> Selection:
     return freeze_ensemble(folder, selection.settings)
 
 
-def distill_export(location: Location, changes: Changes, holdout: bool) -> dict[str, Any]:
-    from tunesemble.ensembling.export.distill import distill, student_spec
+def distill_export(
+    location: Location,
+    changes: Changes,
+    student: bool | None,
+    unlabelled: Sequence[Any],
+    reading: ReadOptions,
+    holdout: bool,
+) -> dict[str, Any]:
+    from tunesemble.ensembling.export.distilling.distiller import recipe_changes
+    from tunesemble.ensembling.export.distilling.texts import read_unlabelled
+
+    if unlabelled and student is False:
+        raise InputError("Only a student learns from unlabelled text. Leave out --no-student.")
+    folder = StudyFolder(location).with_plugins()
+    with Lease(folder.storage), ExitStack() as cleanup:
+        recipe = recipe_changes(folder, _scored_export(folder)[0], changes)
+        files = {}  # A worker sees only the study folder.
+        tasks = [folder.tasks[name] for name in recipe["tasks"]]
+        for name, rows in read_unlabelled(unlabelled, tasks, reading).items():
+            files[name] = f"{CACHE}/unlabelled-{folder.place(name)}.parquet"
+            cleanup.callback(folder.storage.remove, files[name])
+            folder.storage.write_table(files[name], rows)
+        secure_count(folder.storage)
+        arguments = folder, recipe, student, files, holdout
+        if "encoder" in recipe:  # Workers are given only the trials' encoders.
+            return _distill(*arguments)
+        return with_a_gpu(_distill, *arguments)
+
+
+def _scored_export(folder: StudyFolder) -> tuple["Export", dict[str, float | None]]:
+    """With its dev scores."""
     from tunesemble.ensembling.export.serving import Export
+
+    location = folder.storage.url()
+    if (summary := read_summary(folder)) is None:
+        raise InputError(f"{location} has no export to learn from. Run `export` first.")
+    export = Export(folder.storage.url("export"), trust_code=[p.sha256 for p in folder.plugins])
+    if export.manifest["digest"] != summary.digest:
+        raise InputError(
+            f"The export in {location} is not the one that {SUMMARY} describes. Run `export` first."
+        )
+    return export, {name: task.dev for name, task in summary.tasks.items()}
+
+
+def _distill(
+    folder: StudyFolder, recipe: dict[str, Any], student: bool | None, files: dict[str, str], holdout: bool
+) -> dict[str, Any]:
+    from tunesemble.ensembling.export.distilling.distill import distill
+    from tunesemble.ensembling.export.distilling.distiller import Request
     from tunesemble.reports.mlflow_model import add_mlflow_model
 
-    folder = StudyFolder(location).with_plugins()
-    with Lease(folder.storage), StatusLine() as line:
-        if (summary := read_summary(folder)) is None:
-            raise InputError(f"{location} has no export to learn from. Run `export` first.")
-        teacher = Export(folder.storage.url("export"), trust_code=[p.sha256 for p in folder.plugins])
-        if teacher.manifest["digest"] != summary.digest:
-            raise InputError(
-                f"The export in {location} is not the one that {SUMMARY} describes. Run `export` first."
-            )
-        secure_count(folder.storage)
-        result = distill(
-            folder,
-            teacher,
-            {name: task.dev for name, task in summary.tasks.items()},
-            student_spec(folder, teacher, changes),
-            holdout,
-            add_mlflow_model,
-            lambda done: line.show(f"distilled {done:.0%}"),
-        ).to_dict()
-        folder.storage.write_json(DISTILLATION, result)
-        return result
+    unlabelled = {name: folder.storage.read_table(file) for name, file in files.items()}
+    request = Request(recipe, student, unlabelled, holdout)
+    with StatusLine() as line:
+        result = distill(folder, *_scored_export(folder), request, add_mlflow_model, line.show).to_dict()
+    folder.storage.write_json(DISTILLATION, result)
+    return result
 
 
 def refit_export(location: Location) -> dict[str, Any]:

@@ -29,6 +29,13 @@ def seen_by_study(folder: StudyFolder, with_holdout: bool) -> Record:
     return union([own, inherited_by(folder)])
 
 
+def held_out_by(folder: StudyFolder) -> Record:
+    """The rows that no student may learn on. As above, they are only turned into digests."""
+    splits = ("dev", "holdout", "test")
+    frames = (folder.read_split(t, s) for s in splits for t, count in folder.row_counts(s).items() if count)
+    return record_of(frames, has_groups=any(task.group for task in folder.tasks.values()))
+
+
 def may_be_chosen_on_holdout(folder: StudyFolder, next_model: str | None = None) -> bool:
     """Once two models have been scored on it, either may have been kept for its score."""
     return len({*(opening.digest for opening in read_openings(folder.storage)), next_model} - {None}) > 1

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.config.exported import PROOF_ROWS, SEEN, member_file, tokenizer_file
+from tunesemble.core.data.seen import NOTHING, Record, union
 from tunesemble.core.errors import RunError
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import AnySpec
@@ -71,6 +72,7 @@ def write_export(
     finish: Finisher,
     learnt_dev: Sequence[str] = (),
     saw_holdout: bool = False,
+    also_seen: Record = NOTHING,
 ) -> Export:
     """An export that was there before stays until the new one has passed."""
     needed = {model.spec.code.get("head") for model in members.values()}
@@ -100,7 +102,7 @@ def write_export(
             draft.write(plugin_file(plugin.sha256), plugin.source)
         for member, model in members.items():
             store_model(draft, member, model.spec, model.read_weights(), model.storage)
-        draft.write(SEEN, seen_by_study(folder, saw_holdout).tobytes())
+        draft.write(SEEN, union([seen_by_study(folder, saw_holdout), also_seen]).tobytes())
         write_manifest(path, manifest)
         _prove(Export(path, trust_code=True), folder, recorded)
         finish(path)

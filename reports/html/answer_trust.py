@@ -107,7 +107,7 @@ def data_tables(facts: dict[str, Any]) -> list[Block]:
 
 
 def _openings(evidence: Evidence) -> pd.DataFrame:
-    models = {evidence.distillation.digest: "the student"} if evidence.distillation else {}
+    models = {evidence.distillation.digest: "the distilled model"} if evidence.distillation else {}
     models |= {evidence.selection.digest: "this ensemble"} if evidence.selection else {}
     rows: list[dict[str, Any]] = []
     for count, opening in enumerate(evidence.openings, 1):

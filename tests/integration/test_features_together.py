@@ -80,7 +80,7 @@ def test_a_later_study_scores_only_later_rows_and_every_verb_works_on_it(encoder
     assert holdout["score"] == pytest.approx(np.square(served - truth).mean(), abs=1e-6)
     assert tunesemble.tables("new").scores.loc[("tags", "ensemble"), "holdout"] == holdout["score"]
 
-    tunesemble.distill("new")
+    tunesemble.distill("new", set={"recipe.head": OWN["recipe.head"], "recipe.epochs": 1})
     tunesemble.refit("new")
     for name in ("export", "distilled", "refit"):
         with pytest.raises(InputError, match="trust-code"):

@@ -108,6 +108,6 @@ def test_abstaining_leaves_out_unsure_labels_and_mlflow_serves_the_same(folder):
 def test_refit_and_a_student_with_smart_and_bregman_learn_the_labels(folder):
     tunesemble.refit(folder)
     recipe = {"smart.lambda": 1, "bregman.ratio": 0.1, "learning_rate": 0.01, "epochs": 8, "pooling": "mean"}
-    tunesemble.distill(folder, set={f"recipe.{key}": value for key, value in recipe.items()})
+    tunesemble.distill(folder, set={f"recipe.{key}": value for key, value in recipe.items()}, student=True)
     assert fresh_score(folder / "refit") > 0.9
     assert fresh_score(folder / "distilled") > 0.65  # from a random encoder; guessing gives 0.3

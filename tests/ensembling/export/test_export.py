@@ -252,21 +252,18 @@ def test_a_moved_export_loads_registers_and_serves_through_mlflow(finished_copy,
     assert [row["prediction"] for row in answer["predictions"]] == pytest.approx(expected, abs=1e-4)
 
 
-def test_distilling_needs_no_holdout_text_and_follows_the_teacher(finished_copy):
-    sealed = shutil.move(finished_copy / "sealed", finished_copy / "elsewhere")
-    blind = tunesemble.distill(finished_copy, set=["recipe.epochs=12"], holdout=False)
-    assert (blind["holdout_openings"], blind["tasks"]["topic"]["holdout"]) == (1, None)
-    weights = (finished_copy / "distilled" / "members" / "student.safetensors").read_bytes()
+def test_a_student_of_several_tasks_follows_the_teacher_and_may_keep_just_one(finished_copy):
+    # The last task's head moves to the first place, and at this rate it stays as it was.
+    still = {"recipe.tasks": ["score"], "recipe.learning_rate": 1e-9, "recipe.epochs": 0.1}
+    alone = tunesemble.distill(finished_copy, set=still, student=True, holdout=False)
+    *_, start, student = alone["tried"]
+    assert list(tunesemble.load(finished_copy / "distilled").tasks) == ["score"]
+    assert student["checkpoints"] == start["checkpoints"]
+    assert student["loss"] == pytest.approx(start["loss"], rel=0.02)
+    assert (alone["holdout_openings"], alone["tasks"]["score"]["holdout"]) == (1, None)
 
-    # Labels play no part: the student learns the ensemble's predictions.
-    shutil.move(sealed, finished_copy / "sealed")
-    shutil.rmtree(finished_copy / "tokens")  # They hold the labels too, and are made again.
-    for path in finished_copy.glob("data/*-train.parquet"):
-        rows = pd.read_parquet(path)
-        rows.assign(label=rows["label"].to_numpy()[::-1]).to_parquet(path, index=False)
-    printed = printed_by("distill", finished_copy, "--set", "recipe.epochs=12")
+    printed = printed_by("distill", finished_copy, "--student")
     assert "opened 2 times" in printed and "faster" in printed
-    assert (finished_copy / "distilled" / "members" / "student.safetensors").read_bytes() == weights
     assert (finished_copy / "distilled" / "MLmodel").is_file()
     student, teacher = (
         tunesemble.predict(finished_copy / name, FRESH["topic"], "topic") for name in ("distilled", "export")

@@ -1,0 +1,1 @@
+"""The best one model that can stand in for an ensemble: a checkpoint, a soup or a student."""
