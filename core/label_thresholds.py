@@ -7,9 +7,9 @@ cut's log odds follow those of the label's share. Each then moves from it as far
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from tunesemble.core.metrics import METRICS, SMALLEST_PROBABILITY, Metric
+from tunesemble.core.metrics import METRICS, Metric
+from tunesemble.core.probabilities import log_odds, shift_odds, sigmoid
 
 STEP = 0.125
 CUTS = np.arange(-12, 8 + STEP, STEP)  # in log odds
@@ -17,22 +17,6 @@ SLOPES = np.array([0.0, 0.25, 0.5, 0.75, 1.0])  # from one cut for all, to one i
 # A label's cut is its mean under weights of exp(EVIDENCE x rows gained), times a Gaussian around the line.
 EVIDENCE, SPREAD = 1.0, 1.0
 FOLDS = 5
-
-
-def log_odds(probabilities: ArrayLike, edge: float = SMALLEST_PROBABILITY) -> np.ndarray:
-    inside = np.clip(probabilities, edge, 1 - edge)
-    return np.log(inside / (1 - inside))
-
-
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-np.maximum(logits, -80)))
-
-
-def shift_odds(probabilities: np.ndarray, thresholds: ArrayLike) -> np.ndarray:
-    """Scales each label's odds so that its threshold lands on one half, where the metrics expect it."""
-    cuts, inside = np.asarray(thresholds), probabilities.clip(0, 1)
-    raised = inside * (1 - cuts)
-    return raised / (raised + (1 - inside) * cuts)
 
 
 @dataclass(frozen=True)

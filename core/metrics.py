@@ -18,13 +18,11 @@ from numpy.typing import ArrayLike
 
 from tunesemble.core import measurable
 from tunesemble.core.errors import RunError
+from tunesemble.core.probabilities import SMALLEST_PROBABILITY
 from tunesemble.core.registry import Registry
 
 Scorer = Callable[[np.ndarray], float]  # row weights [rows] -> the score
 RowLoss = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (predictions, labels) -> losses [rows]
-
-# Log loss clips here, whatever the precision, so that one confident mistake costs 16 and not infinity.
-SMALLEST_PROBABILITY = 1e-7
 
 
 @dataclass(frozen=True)

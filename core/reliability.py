@@ -2,15 +2,12 @@
 
 import numpy as np
 
+from tunesemble.core.probabilities import confidences
 from tunesemble.core.scores import Bin, Cutoff, Reliability
 
 BINS = 10
 CUTOFFS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 FEWEST_ANSWERED = 10  # the accuracy of fewer rows would mislead whoever picks a cutoff
-
-
-def confidences(probabilities: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-    return probabilities[np.arange(len(decisions)), decisions]
 
 
 def reliability(probabilities: np.ndarray, decisions: np.ndarray, labels: np.ndarray) -> Reliability:

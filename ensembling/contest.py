@@ -8,12 +8,11 @@ import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval, why_not_measured
 from tunesemble.core.metrics import METRICS, Metric
+from tunesemble.ensembling.combine.answers import Calibration, Threshold, recentre
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
 from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.sample import Sample
-from tunesemble.ensembling.combine.temperature import Calibration
-from tunesemble.ensembling.combine.thresholds import Threshold, recentre
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.optimism import selection_bias
 from tunesemble.ensembling.verdict import judge, judged_out_of_fold

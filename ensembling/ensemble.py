@@ -1,5 +1,6 @@
 """The frozen result of a fit: all that is needed to combine new predictions."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tunesemble.core.errors import InputError
+from tunesemble.ensembling.combine.answers import ANSWERS, Calibration, Threshold, recentre
 from tunesemble.ensembling.combine.arrays import as_numbers, read_label_predictions, read_predictions
 from tunesemble.ensembling.combine.blend import Blend
-from tunesemble.ensembling.combine.kinds import KINDS
-from tunesemble.ensembling.combine.temperature import Calibration
-from tunesemble.ensembling.combine.thresholds import Threshold, recentre
+
+# (a member's place in `members`, which rows) -> its predictions for those rows
+Ask = Callable[[int, np.ndarray | slice], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,11 @@ class Ensemble:
             if not np.isfinite(predictions).all():
                 raise InputError(f"Model {member}, a member of the ensemble, predicted NaN or infinity.")
         combined = self.blend.combine(given)
-        return KINDS[self.kind].calibrate(self.calibration, combined) if self.calibration else combined
+        return ANSWERS[self.kind].calibrate(self.calibration, combined) if self.calibration else combined
+
+    def run(self, ask: Ask) -> np.ndarray:
+        """What `combine` gives, asking each member for the rows that it is needed for."""
+        return self.combine(np.stack([ask(place, slice(None)) for place in range(len(self.members))]))
 
     def scorable(self, combined: np.ndarray) -> np.ndarray:
         """What to hand to a metric, so that it sees the same classes as `decide` gives."""
@@ -98,7 +104,7 @@ class Ensemble:
 
     def decide(self, combined: np.ndarray) -> np.ndarray:
         """Class indices, scores, or True and False [rows, labels], from the output of `combine`."""
-        return KINDS[self.kind].decide(self.scorable(combined))
+        return ANSWERS[self.kind].decide(self.scorable(combined))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, without the contest."""

@@ -7,9 +7,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tunesemble.core.config.schema import Section
-from tunesemble.core.config.task import JOINER, Kind, as_columns
+from tunesemble.core.config.task import Kind, as_columns
 from tunesemble.core.errors import nearest
 from tunesemble.core.metrics import METRICS
+from tunesemble.core.texts import JOINER
 
 DEFAULT_METRICS = {"classification": "accuracy", "regression": "pearson", "multilabel": "macro_f1"}
 # The context in which to validate settings that were checked before they were stored.

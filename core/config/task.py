@@ -5,7 +5,6 @@ from typing import Literal
 from tunesemble.core.config.schema import Section
 
 Kind = Literal["classification", "regression", "multilabel"]
-JOINER = "|"  # between the labels of a multi-label prediction
 DataRules = Literal[1, 2]
 LATEST_DATA_RULES: DataRules = 2
 

@@ -18,7 +18,6 @@ with times have `written_time` and its rank, `time`. Rows that are being split s
 has `seen` them.
 """
 
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from hashlib import blake2b
 
@@ -33,11 +32,11 @@ from tunesemble.core.data.kinds import READERS
 from tunesemble.core.data.labels import class_key
 from tunesemble.core.data.tables import ROW_NUMBER, Columns, Source, read_chunks, source_name
 from tunesemble.core.errors import InputError
+from tunesemble.core.texts import TEXT_COLUMNS, clean_text
 
 __all__ = ["Source", "read_labelled", "stream_unlabelled"]
 
 CHUNK_ROWS = 20_000  # are predicted at a time
-TEXT_COLUMNS = ("text_a", "text_b")
 # Larger clusters of near copies are templates, or chains of texts whose ends have nothing in common.
 MOST_CLUSTERED_EXAMPLES = 30
 FEWEST_CLUSTERS, FEWEST_CLUSTERS_PER_CLASS = 30, 3
@@ -201,6 +200,5 @@ def _ids_and_texts(table: pd.DataFrame, task: Task) -> pd.DataFrame:
     ids = table[task.id] if task.id in table else table[ROW_NUMBER]
     columns = {"id": ids}
     for column, name in zip(TEXT_COLUMNS, task.text, strict=False):
-        texts = table[name].tolist()
-        columns[column] = [unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n")) for text in texts]
+        columns[column] = list(map(clean_text, table[name].tolist()))
     return pd.DataFrame(columns, index=table.index).astype("str")

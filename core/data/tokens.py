@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 import tokenizers
 
-TEXT_COLUMNS = ("text_a", "text_b")
+from tunesemble.core.texts import Texts, text_columns
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 CHUNK_TEXTS = 2048
 BATCH_CHARACTERS = 500_000
 # Tokens this near the place where a text was cut are never used, since the cut may have changed them.
@@ -34,6 +38,9 @@ class Ragged:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def take(self, rows: np.ndarray) -> "Ragged":
+        return Ragged(self.ids[spans(self.starts[rows], self.lengths[rows])], self.lengths[rows])
 
 
 @dataclass(frozen=True)
@@ -79,17 +86,17 @@ class Tokenizer:
         # RoBERTa's tokenizers leave both texts in segment 0, even for a model that has two.
         self.marks_second = probe.type_ids[second[0]] == 1
 
-    def tokenise(self, examples: pd.DataFrame, max_length: int = 2**30) -> list[Ragged]:
+    def tokenise(self, examples: Texts, max_length: int = 2**30) -> list[Ragged]:
         """One Ragged for each text column, without special tokens.
 
         It holds only as much of a long text as `sequences` needs for this `max_length` or a smaller one.
         """
-        columns = [examples[column] for column in TEXT_COLUMNS if column in examples]
+        columns = text_columns(examples)
         ids = [[np.empty(0, np.int32)] for _ in columns]
         lengths: list[list[int]] = [[] for _ in columns]
-        for start in range(0, len(examples), CHUNK_TEXTS):
-            texts = [column.iloc[start : start + CHUNK_TEXTS] for column in columns]
-            sides = [self._first_ids(side.tolist(), max_length + 1) for side in texts]
+        for start in range(0, len(columns[0]), CHUNK_TEXTS):
+            texts = [column[start : start + CHUNK_TEXTS].tolist() for column in columns]
+            sides = [self._first_ids(side, max_length + 1) for side in texts]
             if len(sides) == 2:
                 self._keep_the_longer_longer(texts, sides, max_length)
             for rows, side_ids, side_lengths in zip(sides, ids, lengths, strict=True):
@@ -113,12 +120,12 @@ class Tokenizer:
         return rows
 
     def _keep_the_longer_longer(
-        self, texts: list[pd.Series], sides: list[list[list[int]]], max_length: int
+        self, texts: list[list[str]], sides: list[list[list[int]]], max_length: int
     ) -> None:
         """The longer text of a pair gets the odd token, so where both were cut they are counted whole."""
         first, second = sides
         cut = [row for row, ids in enumerate(first) if len(ids) == len(second[row]) == max_length + 1]
-        wholes = (self._encode(side.iloc[cut].tolist()) for side in texts) if cut else ()
+        wholes = (self._encode([side[row] for row in cut]) for side in texts) if cut else ()
         for row, whole_first, whole_second in zip(cut, *wholes, strict=True):
             if len(whole_first) > len(whole_second):
                 second[row].pop()
@@ -130,9 +137,9 @@ class Tokenizer:
             for encoding in self.backend.encode_batch_fast(texts[start:end], add_special_tokens=False):
                 yield encoding.ids
 
-    def surely_fits(self, examples: pd.DataFrame, max_length: int) -> pd.Series:
+    def surely_fits(self, examples: "pd.DataFrame", max_length: int) -> "pd.Series":
         """Rows too short to be cut: ASCII gives at most a token a character, and one before the text."""
-        texts = [examples[column] for column in TEXT_COLUMNS if column in examples]
+        texts = text_columns(examples)
         most = sum((text.str.len() + 1).where(text.str.isascii(), np.inf) for text in texts)
         return most <= max_length - len(self.open + self.middle + self.close)
 

@@ -11,9 +11,9 @@ import pandas as pd
 
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.kinds import label_array
-from tunesemble.core.data.tokens import TEXT_COLUMNS
 from tunesemble.core.data.weights import row_weights
 from tunesemble.core.models.linear import Linear, fit_linear
+from tunesemble.core.texts import TEXT_COLUMNS
 
 ANALYSERS = (("word", (1, 2)), ("char_wb", (2, 5)))
 HASHES = 2**21

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.study_file import FILE_KEYS
-from tunesemble.core.config.task import JOINER
 from tunesemble.core.data.tables import is_positional
 from tunesemble.core.starter.hints import is_uneven, long_tokens
 from tunesemble.core.starter.tasks import Proposed
+from tunesemble.core.texts import JOINER
 
 LONGEST_INPUT = 512
 MOST_NAMES_SHOWN = 5

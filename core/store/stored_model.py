@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ import torch
 from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
 
-from tunesemble.core.data.tokens import Ragged, Tokenizer, load_tokenizer
+from tunesemble.core.data.tokens import Tokenizer, load_tokenizer
 from tunesemble.core.errors import RunError
 from tunesemble.core.hardware import best_device
 from tunesemble.core.models.inference import load_model, pool_all, predict_pooled
@@ -22,6 +23,7 @@ from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.records import Checkpoint
 from tunesemble.core.store.storage import Storage
 from tunesemble.core.store.token_store import read_tokenizer, restore_tokenizer
+from tunesemble.core.texts import Texts
 
 
 @dataclass
@@ -65,9 +67,9 @@ class StoredModel[S: AnySpec](ABC):
 
     @abstractmethod
     def predict(
-        self, task: str, examples: pd.DataFrame, tokens: dict[str, list[Ragged]] | None = None
+        self, task: str, examples: Texts, shared: dict[Any, Any] | None = None, rows: np.ndarray | None = None
     ) -> np.ndarray:
-        """`tokens` lets models that share a tokenizer share its work on these examples."""
+        """For those rows, or all. Models keep in `shared` the work on these examples that others can use."""
 
 
 class StoredTfidf(StoredModel[TfidfSpec]):
@@ -80,10 +82,13 @@ class StoredTfidf(StoredModel[TfidfSpec]):
         _ = self.models
 
     def predict(
-        self, task: str, examples: pd.DataFrame, tokens: dict[str, list[Ragged]] | None = None
+        self, task: str, examples: Texts, shared: dict[Any, Any] | None = None, rows: np.ndarray | None = None
     ) -> np.ndarray:
         place = self.spec.place(task)
-        return self.models[place].predict(examples, self.spec.tasks[place])
+        examples = pd.DataFrame(examples)
+        return self.models[place].predict(
+            examples if rows is None else examples.iloc[rows], self.spec.tasks[place]
+        )
 
 
 class StoredEncoder(StoredModel[ModelSpec]):
@@ -100,12 +105,13 @@ class StoredEncoder(StoredModel[ModelSpec]):
         return load_tokenizer(read_tokenizer(self.storage, self.spec.tokenizer).decode())
 
     def predict(
-        self, task: str, examples: pd.DataFrame, tokens: dict[str, list[Ragged]] | None = None
+        self, task: str, examples: Texts, shared: dict[Any, Any] | None = None, rows: np.ndarray | None = None
     ) -> np.ndarray:
-        tokens = {} if tokens is None else tokens
+        tokens = {} if shared is None else shared
         recipe, place = self.spec.recipe, self.spec.place(task)
         key = f"{self.spec.tokenizer}-{recipe.max_length}"
         if key not in tokens:
             tokens[key] = self.tokenizer.tokenise(examples, recipe.max_length)
-        sides = self.tokenizer.sequences(tokens[key], recipe.pairs, recipe.max_length)
+        texts = tokens[key] if rows is None else [text.take(rows) for text in tokens[key]]
+        sides = self.tokenizer.sequences(texts, recipe.pairs, recipe.max_length)
         return predict_pooled(self.model, place, pool_all(self.model, place, sides))

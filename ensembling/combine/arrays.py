@@ -1,10 +1,14 @@
 """Reads a caller's predictions and labels into the one layout that the combiners use, or refuses them."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tunesemble.core.errors import InputError
-from tunesemble.core.metrics import Metric
+
+if TYPE_CHECKING:
+    from tunesemble.core.metrics import Metric
 
 SUM_TOLERANCE = 0.02  # loose enough for half precision, or for probabilities printed to a few places
 
@@ -23,7 +27,9 @@ def as_numbers(values: ArrayLike, what: str) -> np.ndarray:
         raise InputError(f"{what} must be numbers. Give classes as indices from 0.") from None
 
 
-def read_problem(predictions: ArrayLike, labels: ArrayLike, metric: Metric) -> tuple[np.ndarray, np.ndarray]:
+def read_problem(
+    predictions: ArrayLike, labels: ArrayLike, metric: "Metric"
+) -> tuple[np.ndarray, np.ndarray]:
     """Predictions as [models, rows, classes] or [models, rows], and labels as indices, floats or flags."""
     given, truth = as_numbers(predictions, "predictions"), as_numbers(labels, "labels")
     if metric.suited_to(truth).kind == "multilabel":

@@ -5,8 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from tunesemble.core.label_thresholds import log_odds, sigmoid
-from tunesemble.core.metrics import SMALLEST_PROBABILITY
+from tunesemble.core.probabilities import SMALLEST_PROBABILITY, log_odds, sigmoid, softmax
 
 TIE_BREAK = 1e-6  # the share of a vote that is left to the probabilities, too small to outweigh a member
 
@@ -42,13 +41,6 @@ class Blend:
 
 def log_probabilities(probabilities: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    odds = logits - logits.max(-1, keepdims=True)
-    np.exp(odds, out=odds)
-    odds /= odds.sum(-1, keepdims=True)
-    return odds
 
 
 def label_log_loss(logits: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:

@@ -9,14 +9,21 @@ from tunesemble.core.label_thresholds import fit_thresholds, has_fitted_threshol
 from tunesemble.core.metrics import class_report, label_report
 from tunesemble.core.reliability import label_reliability, reliability
 from tunesemble.core.scores import Reliability
+from tunesemble.ensembling.combine.answers import (
+    Calibration,
+    ClassAnswers,
+    LabelSetAnswers,
+    ScoreAnswers,
+    Threshold,
+)
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.sample import Sample
 from tunesemble.ensembling.combine.stacking import stack_classes, stack_labels, stack_scores
-from tunesemble.ensembling.combine.temperature import Calibration, fit_calibration, fit_label_calibration
-from tunesemble.ensembling.combine.thresholds import Threshold, best_threshold, needs_threshold
+from tunesemble.ensembling.combine.temperature import fit_calibration, fit_label_calibration
+from tunesemble.ensembling.combine.thresholds import best_threshold, needs_threshold
 
 
-class Scores:
+class Scores(ScoreAnswers):
     """Regression, which has least to do. `scorable` predictions have any threshold applied."""
 
     smooth_loss = "squared_error"  # unless the metric names one
@@ -32,9 +39,6 @@ class Scores:
         """On some of the sample's rows. None if the task needs none."""
         return None
 
-    def decide(self, scorable: np.ndarray) -> np.ndarray:
-        return scorable
-
     def report(self, scorable: np.ndarray, labels: np.ndarray) -> dict[str, Any] | None:
         """The scores of each class."""
         return None
@@ -49,11 +53,8 @@ class Scores:
     ) -> Calibration:
         raise NotImplementedError("Scores have no probabilities.")
 
-    def calibrate(self, calibration: Calibration, combined: np.ndarray) -> np.ndarray:
-        raise NotImplementedError("Scores have no probabilities.")
 
-
-class Classes(Scores):
+class Classes(ClassAnswers, Scores):
     smooth_loss = "log_loss"
 
     def stack(self, sample: Sample, start: Blend) -> Blend:
@@ -65,9 +66,6 @@ class Classes(Scores):
 
     def fit_threshold(self, sample: Sample, combined: np.ndarray, labels: np.ndarray) -> Threshold:
         return best_threshold(sample.metric, combined, labels) if needs_threshold(sample) else None
-
-    def decide(self, scorable: np.ndarray) -> np.ndarray:
-        return scorable.argmax(1)
 
     def report(self, scorable: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         return class_report(scorable, labels)
@@ -81,11 +79,8 @@ class Classes(Scores):
         shifted, every_class = needs_threshold(sample), sample.metric.name == "log_loss"
         return fit_calibration(combined, labels, shifted=shifted, every_class=every_class, start=start)
 
-    def calibrate(self, calibration: Calibration, combined: np.ndarray) -> np.ndarray:
-        return calibration.apply(combined)
 
-
-class LabelSets(Scores):
+class LabelSets(LabelSetAnswers, Scores):
     smooth_loss = "brier"
 
     def stack(self, sample: Sample, start: Blend) -> Blend:
@@ -99,9 +94,6 @@ class LabelSets(Scores):
     def fit_threshold(self, sample: Sample, combined: np.ndarray, labels: np.ndarray) -> list[float]:
         return fit_thresholds(sample.metric, combined, labels)
 
-    def decide(self, scorable: np.ndarray) -> np.ndarray:
-        return scorable > 0.5
-
     def report(self, scorable: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
         return label_report(scorable, labels)
 
@@ -114,9 +106,6 @@ class LabelSets(Scores):
         self, sample: Sample, combined: np.ndarray, labels: np.ndarray, start: Calibration | None = None
     ) -> Calibration:
         return fit_label_calibration(combined, labels, has_fitted_thresholds(sample.metric), start)
-
-    def calibrate(self, calibration: Calibration, combined: np.ndarray) -> np.ndarray:
-        return calibration.apply_to_labels(combined)
 
 
 KINDS: dict[str, Scores] = {"regression": Scores(), "classification": Classes(), "multilabel": LabelSets()}

@@ -1,14 +1,10 @@
 """Temperature scaling (Guo et al., 2017): makes confidence match accuracy, and keeps the classes' order."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from tunesemble.core.label_thresholds import log_odds, sigmoid
-from tunesemble.ensembling.combine.blend import label_log_loss, softmax
+from tunesemble.ensembling.combine.answers import Calibration, label_logits, logarithms_of
+from tunesemble.ensembling.combine.blend import label_log_loss
 
-# Added before the logarithm. Unlike clipping, it keeps the order of the smallest probabilities.
-FLOOR = 1e-30
 # Of a Gaussian prior on the shift and on the temperature's logarithm. It tells only on a few dozen rows.
 PRIOR_PRECISION = 0.5
 LOG_TEMPERATURES = np.arange(-9.0, 7.0)  # where the fit may start, and its limits
@@ -16,30 +12,6 @@ LOG_TEMPERATURES = np.arange(-9.0, 7.0)  # where the fit may start, and its limi
 LABEL_LIMITS = [(-1.5, 3.0), (-8.0, 8.0)]  # of the temperature's logarithm, and of the shift
 # One or two numbers need no more rows than make up this many probabilities, or else this many rows.
 MOST_VALUES, FEWEST_ROWS = 500_000, 1000
-
-
-@dataclass(frozen=True)
-class Calibration:
-    temperature: float  # above 1 makes probabilities less extreme
-    # Added to the log odds of class 1, or of every label. Only with thresholds, which can move with it.
-    shift: float = 0.0
-
-    def apply(self, probabilities: np.ndarray) -> np.ndarray:
-        return softmax(self.scale(_logarithms(probabilities)))
-
-    def apply_to_labels(self, probabilities: np.ndarray) -> np.ndarray:
-        return sigmoid(_label_logits(probabilities) / self.temperature + self.shift)
-
-    def scale(self, logarithms: np.ndarray) -> np.ndarray:
-        logits = logarithms / self.temperature
-        logits[:, 1] += self.shift
-        return logits
-
-    def move(self, threshold: float | list[float]) -> float | list[float]:
-        """The threshold that gives the same classes after calibration."""
-        if isinstance(threshold, list):
-            return self.apply_to_labels(np.array(threshold)).clip(None, 1 - 1e-12).tolist()
-        return float(self.apply(np.array([[1 - threshold, threshold]]))[0, 1])
 
 
 def fit_calibration(
@@ -58,7 +30,7 @@ def fit_calibration(
 
     rows = np.random.default_rng(0).permutation(len(labels))
     rows = rows[: max(MOST_VALUES // probabilities.shape[1], FEWEST_ROWS)]
-    logarithms, labels = _logarithms(probabilities[rows]), labels[rows]
+    logarithms, labels = logarithms_of(probabilities[rows]), labels[rows]
     cells = np.arange(len(rows)), labels if every_class else logarithms.argmax(1)
     # As in Platt's method, a row counts as slightly unsure, so that a perfect dev set gives no certainty.
     doubt = 1 / (len(rows) + 2)
@@ -91,7 +63,7 @@ def fit_label_calibration(
 
     rows = np.random.default_rng(0).permutation(len(labels))
     rows = rows[: max(MOST_VALUES // probabilities.shape[1], FEWEST_ROWS)]
-    logits, truth = _label_logits(probabilities[rows]).ravel(), labels[rows].ravel() > 0
+    logits, truth = label_logits(probabilities[rows]).ravel(), labels[rows].ravel() > 0
     targets = np.where(truth, 1 - 1 / (truth.sum() + 2), 1 / ((~truth).sum() + 2))
 
     def loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
@@ -105,12 +77,3 @@ def fit_label_calibration(
     fitted = minimize(loss_and_gradient, first, jac=True, method="L-BFGS-B", bounds=bounds, tol=1e-6)
     log_temperature, shift = fitted.x.round(4).tolist()
     return Calibration(float(np.exp(log_temperature)), shift)
-
-
-def _label_logits(probabilities: np.ndarray) -> np.ndarray:
-    """Clipped so late that even a vote's tie-breaks keep their order, which average precision reads."""
-    return log_odds(probabilities.astype(np.float64, copy=False), edge=1e-14)
-
-
-def _logarithms(probabilities: np.ndarray) -> np.ndarray:
-    return np.log(np.maximum(probabilities, 0, dtype=np.float64) + FLOOR)

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from tunesemble.core.label_thresholds import shift_odds
 from tunesemble.core.metrics import Metric
+from tunesemble.ensembling.combine.answers import recentre
 from tunesemble.ensembling.combine.sample import Sample
-
-Threshold = float | list[float] | None  # A multi-label task has one for each label.
 
 MOST_CUTS = 200  # for a metric that must score each cut on every row
 
@@ -46,14 +44,3 @@ def _counts(positive: np.ndarray, labels: np.ndarray, cuts: np.ndarray) -> tuple
     hits = np.stack([below - positives_below, labels.sum() - positives_below], axis=1)
     predicted = np.stack([below, len(labels) - below], axis=1) * 1.0
     return hits, predicted, np.bincount(labels, minlength=2) * 1.0
-
-
-def recentre(probabilities: np.ndarray, threshold: Threshold) -> np.ndarray:
-    """Scale the odds so that `threshold` lands on one half, where argmax and every metric expect it."""
-    if threshold is None:
-        return probabilities
-    if isinstance(threshold, list):
-        return shift_odds(probabilities, threshold)
-    positive = probabilities[:, 1].clip(0, 1)
-    scaled = np.stack([(1 - positive) * threshold, positive * (1 - threshold)], axis=1)
-    return scaled / np.maximum(scaled.sum(1, keepdims=True), np.finfo(float).tiny)

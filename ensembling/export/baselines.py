@@ -10,7 +10,7 @@ from tunesemble.core.scores import Estimate
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint, first_baseline, kept_checkpoints, leader
-from tunesemble.ensembling.combine.thresholds import Threshold, recentre
+from tunesemble.ensembling.combine.answers import Threshold, recentre
 from tunesemble.ensembling.records import Selection, digest_of
 from tunesemble.ensembling.scores import own_thresholds
 
@@ -96,7 +96,7 @@ def _alone(
     if learns_dev:
         checkpoint = with_dev(folder, [checkpoint]).get(checkpoint.name, checkpoint)
     model = StoredModel.of_checkpoint(folder, checkpoint)
-    return Committee(task, [model], lambda made: recentre(made[0], threshold))
+    return Committee(task, [model], lambda ask: recentre(ask(0, slice(None)), threshold))
 
 
 # In the order in which they are shown. A name is also the baseline's key in summary.json.

@@ -3,10 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,24 +16,27 @@ from tunesemble.core.config.exported import EXPORT_MANIFEST, member_file, tokeni
 from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
-from tunesemble.core.data.examples import read_labelled, stream_unlabelled
-from tunesemble.core.data.kinds.label_sets import joined_labels
+from tunesemble.core.data.examples import CHUNK_ROWS, read_labelled, stream_unlabelled
 from tunesemble.core.data.tables import Source
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import AnySpec
-from tunesemble.core.reliability import confidences
 from tunesemble.core.store.pinned import PinnedStorage
 from tunesemble.core.store.storage import Storage, canonical
 from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.texts import Texts, read_texts
 from tunesemble.core.user_code import Plugin, Trust, load_stored, read_stored
+from tunesemble.ensembling.combine.answers import ANSWERS, check_cutoff
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
 from tunesemble.ensembling.export.manifest import read_manifest
+from tunesemble.ensembling.members import Chunk
 from tunesemble.ensembling.scores import compared, scored
 
 # A file, a DataFrame, or a list or Series of texts or of pairs of texts.
 type Data = Source | pd.Series | Sequence[str] | Sequence[Sequence[str]]
+# Up to this many, pandas builds a table sooner column by column than from a block.
+FEW_CLASSES = 16
 
 
 class Export:
@@ -136,11 +138,12 @@ class Export:
             >>> model.predict(["A fine film.", "Dull."], task="topic")
             >>> frame["guess"] = model.predict(frame, task="topic")["prediction"]
         """
-        return pd.concat(
+        tables = list(
             self.stream(
                 data, task, encoding, abstain_below=abstain_below, header=header, quotes=quotes, sheet=sheet
             )
         )
+        return tables[0] if len(tables) == 1 else pd.concat(tables)
 
     def stream(
         self,
@@ -177,41 +180,35 @@ class Export:
             ...     print(table["prediction"].value_counts())
         """
         known = self.task(task)
-        _check_cutoff(abstain_below, known)
+        check_cutoff(abstain_below, known.name, known.classes)
         data = as_frame(data)
         index = data.index if isinstance(data, pd.DataFrame | pd.Series) else pd.RangeIndex(sys.maxsize)
         done = 0
         with _suggesting_a_list(data):
-            for examples in stream_unlabelled(
-                _as_source(data, known), known, ReadOptions(encoding, header, quotes, sheet)
-            ):
-                yield self.predict_examples(known.name, examples, abstain_below).set_axis(
-                    index[done : done + len(examples)]
-                )
-                done += len(examples)
+            for examples in _chunks(data, known, ReadOptions(encoding, header, quotes, sheet)):
+                start, done = done, done + len(examples["id"])
+                yield self.predict_examples(known.name, examples, abstain_below, index[start:done])
         if not done:
-            decided = _class_column(known, abstain_below).dtype if known.classes else float
-            kinds = {"id": "str", "prediction": decided} | dict.fromkeys(probability_columns(known), float)
-            yield pd.DataFrame(columns=list(kinds), index=index[:0]).astype(kinds)
+            yield _table(known, [], [], np.empty((0, len(known.classes))), abstain_below, index[:0])
 
-    def predict_examples(self, task: str, examples: pd.DataFrame, abstain_below: float = 0.0) -> pd.DataFrame:
+    def predict_examples(
+        self, task: str, examples: Texts, abstain_below: float = 0.0, index: pd.Index | None = None
+    ) -> pd.DataFrame:
+        """Of one chunk."""
         known, ensemble = self.tasks[task], self.ensembles[task]
-        combined = self.committee(task).predict(examples)
-        decided = PREDICTION_COLUMNS[known.kind](known, ensemble.decide(combined), combined, abstain_below)
-        table = pd.DataFrame({"id": examples["id"].to_numpy(), "prediction": decided})
-        return (
-            table.join(pd.DataFrame(combined, columns=probability_columns(known))) if known.classes else table
-        )
+        combined = ensemble.run(Chunk(task, examples).asker(self.committee(task).members))
+        names = ANSWERS[known.kind].name(known.classes, ensemble.decide(combined), combined, abstain_below)
+        return _table(known, examples["id"], names, combined, abstain_below, index)
 
     def committee(self, task: str) -> Committee:
         """Predicts probabilities or scores."""
         members = [self.members[name] for name in self.manifest["tasks"][task]["members"]]
-        return Committee(task, members, self.ensembles[task].combine)
+        return Committee(task, members, self.ensembles[task].run)
 
     def scorable_committee(self, task: str) -> Committee:
         """Predicts what to hand to a metric."""
         ensemble = self.ensembles[task]
-        return replace(self.committee(task), combine=lambda made: ensemble.scorable(ensemble.combine(made)))
+        return replace(self.committee(task), run=lambda ask: ensemble.scorable(ensemble.run(ask)))
 
     def evaluate(
         self,
@@ -266,38 +263,22 @@ class Export:
         return result
 
 
-def _check_cutoff(abstain_below: float, task: Task) -> None:
-    if not (isinstance(abstain_below, Real) and 0 <= abstain_below <= 1):
-        raise InputError(f"abstain_below must be a probability from 0 to 1, not {abstain_below!r}.")
-    if abstain_below and not task.classes:
-        raise InputError(f"{task.name!r} predicts scores, which have no confidence. Leave out abstain_below.")
-
-
-def _class_column(task: Task, abstain_below: float) -> pd.Series:
-    """Whole numbers stay whole beside a blank."""
-    names = pd.Series(class_values(task))
-    return names.astype("Int64") if abstain_below and names.dtype.kind == "i" else names
-
-
-def _named_classes(
-    task: Task, decisions: np.ndarray, combined: np.ndarray, abstain_below: float
-) -> pd.Series:
-    names = _class_column(task, abstain_below).take(decisions).reset_index(drop=True)
-    return names.mask(confidences(combined, decisions) < abstain_below)
-
-
-def _named_labels(task: Task, decisions: np.ndarray, combined: np.ndarray, abstain_below: float) -> pd.Series:
-    """Empty for a row with none of the labels, and missing for one that lost them all to the cutoff."""
-    kept = decisions & (combined >= abstain_below)
-    return joined_labels(task, kept).mask(decisions.any(1) & ~kept.any(1))
-
-
-# (task, decisions, probabilities, abstain_below) -> `prediction`
-PREDICTION_COLUMNS: dict[str, Callable[[Task, np.ndarray, np.ndarray, float], pd.Series]] = {
-    "regression": lambda task, scores, combined, abstain_below: pd.Series(scores),
-    "classification": _named_classes,
-    "multilabel": _named_labels,
-}
+def _table(
+    task: Task, ids: Any, names: list[Any], combined: np.ndarray, abstain_below: float, index: Any = None
+) -> pd.DataFrame:
+    if not task.classes:
+        predictions = np.array(names, float)
+    elif class_values(task).dtype == object:
+        predictions = pd.array(names, "str")
+    else:  # Whole numbers stay whole beside a blank.
+        predictions = pd.array(names, "Int64") if abstain_below else np.array(names, np.int64)
+    columns = {"id": pd.array(ids, "str"), "prediction": predictions}
+    if not task.classes:
+        return pd.DataFrame(columns, index, copy=False)
+    if len(task.classes) <= FEW_CLASSES:
+        return pd.DataFrame(columns | dict(zip(probability_columns(task), combined.T, strict=True)), index)
+    table = pd.DataFrame(columns, index, copy=False)
+    return pd.concat([table, pd.DataFrame(combined, table.index, probability_columns(task))], axis=1)
 
 
 def _shape(task: Task) -> tuple:
@@ -309,11 +290,7 @@ def probability_columns(task: Task) -> list[str]:
 
 
 def class_values(task: Task) -> np.ndarray:
-    """Whole numbers where every class is one, so that predictions compare equal to the user's labels."""
-    whole = task.kind == "classification" and all(
-        re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in task.classes
-    )
-    return np.array([int(name) for name in task.classes]) if whole else np.array(task.classes, dtype=object)
+    return ANSWERS[task.kind].values(task.classes)
 
 
 @contextmanager
@@ -330,26 +307,14 @@ def _suggesting_a_list(data: Data) -> Iterator[None]:
         ) from None
 
 
-def _as_source(data: Data, task: Task) -> Source:
+def _chunks(data: Data, task: Task, reading: ReadOptions) -> Iterator[Texts]:
+    """A list needs no reader, which would take longer than a small model does for one row."""
     if isinstance(data, str | os.PathLike | pd.DataFrame):
-        return data
+        yield from stream_unlabelled(data, task, reading)
+        return
     if isinstance(data, Mapping | set):
         raise InputError(f"Give a list of texts, a DataFrame or a file, not a {type(data).__name__}.")
-    rows = [[item] if isinstance(item, str) else item for item in data]
-    for number, row in enumerate(rows, 1):
-        if not (
-            hasattr(row, "__len__")
-            and len(row) == len(task.text)
-            and all(isinstance(text, str) for text in row)
-        ):
-            expected = "a pair of texts" if task.is_pair else "one text"
-            raise InputError(
-                f"Item {number}: {task.name!r} takes {expected} for each prediction, not {row!r:.80}."
-            )
-    # With an id, a row of empty texts is still a row.
-    table = pd.DataFrame(rows, columns=list(task.text))
-    return (
-        table.assign(**{task.id or "id": range(1, len(rows) + 1)})
-        if (task.id or "id") not in table
-        else table
-    )
+    texts = read_texts(data, task.name, len(task.text))
+    for start in range(0, len(texts["text_a"]), CHUNK_ROWS):
+        chunk = {name: column[start : start + CHUNK_ROWS] for name, column in texts.items()}
+        yield chunk | {"id": [str(start + row + 1) for row in range(len(chunk["text_a"]))]}

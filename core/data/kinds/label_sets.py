@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Collection
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
-from tunesemble.core.config.task import JOINER, Task
+from tunesemble.core.config.task import Task
 from tunesemble.core.data.kinds.base import LabelReader, refuse_constant, refuse_too_many
 from tunesemble.core.data.kinds.cells import flags_as_lists, listed_names, names_in
 from tunesemble.core.data.labels import class_key, name_classes, refuse_other_labels
@@ -15,6 +14,7 @@ from tunesemble.core.data.missing import ALSO_WORDS, MARKS, SENTINELS, WRITTEN_B
 from tunesemble.core.data.multilabel import find_separator
 from tunesemble.core.data.tables import locate
 from tunesemble.core.errors import InputError
+from tunesemble.core.texts import JOINER, joined_names
 
 
 class LabelSets(LabelReader):
@@ -129,15 +129,8 @@ class LabelSets(LabelReader):
 
 
 def joined_labels(task: Task, flags: np.ndarray) -> pd.Series:
-    """The names of each row's labels, from [rows, labels]. Only those that are set cost any time."""
-    rows, labels = flags.nonzero()
-    names, ends = (
-        [task.classes[label] for label in labels.tolist()],
-        np.bincount(rows, minlength=len(flags)).cumsum(),
-    )
-    return pd.Series(
-        [JOINER.join(names[start:end]) for start, end in pairwise([0, *ends.tolist()])], dtype="str"
-    )
+    """The names of each row's labels, from [rows, labels]."""
+    return pd.Series(joined_names(task.classes, flags), dtype="str")
 
 
 def _key(label: str) -> str:

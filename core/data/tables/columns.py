@@ -12,8 +12,6 @@ from tunesemble.core.config.sources import fold
 from tunesemble.core.errors import InputError, nearest
 
 ROW_NUMBER = "\0row"  # a column that no user's can be mistaken for
-MAX_FIELD_CHARS = 1_000_000
-TOO_LONG = f"over the limit of {MAX_FIELD_CHARS:,} characters"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from itertools import islice
 import pandas as pd
 
 from tunesemble.core.config.sources import ReadOptions, fold
-from tunesemble.core.data.tables.columns import MAX_FIELD_CHARS, TOO_LONG, Columns
+from tunesemble.core.data.tables.columns import Columns
 from tunesemble.core.data.tables.header import (
     NO_DELIMITER,
     Header,
@@ -22,6 +22,7 @@ from tunesemble.core.data.tables.json_records import is_json
 from tunesemble.core.data.tables.quotes import AS_TEXT, uses_quotes
 from tunesemble.core.data.tables.rows import Record, TextFile, data_rows, is_empty, to_chunks
 from tunesemble.core.errors import InputError
+from tunesemble.core.texts import MAX_FIELD_CHARS, TOO_LONG
 
 SAMPLE_LINES = 10_000  # in which a first row's label is expected to recur
 _ADD_TABS = "Put a tab between the label and the text, as `sed 's/ /\\t/' FILE` does."

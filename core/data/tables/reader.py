@@ -10,13 +10,14 @@ import pandas as pd
 
 from tunesemble.core.config.sources import DEFAULT_READING, ReadOptions, fold
 from tunesemble.core.data.files import open_bytes
-from tunesemble.core.data.tables.columns import MAX_FIELD_CHARS, ROW_NUMBER, TOO_LONG, Columns, Table, locate
+from tunesemble.core.data.tables.columns import ROW_NUMBER, Columns, Table, locate
 from tunesemble.core.data.tables.delimited import DelimitedTable
 from tunesemble.core.data.tables.frames import ParquetTable, frame_chunks
 from tunesemble.core.data.tables.json_records import JsonTable, is_json
 from tunesemble.core.data.tables.rows import TextFile
 from tunesemble.core.data.tables.workbook import WorkbookTable
 from tunesemble.core.errors import InputError
+from tunesemble.core.texts import MAX_FIELD_CHARS, TOO_LONG
 
 type Source = str | os.PathLike | pd.DataFrame
 

@@ -16,8 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tunesemble.core.config.sources import ReadOptions
-from tunesemble.core.data.tables import MAX_FIELD_CHARS, Columns, read_chunks
+from tunesemble.core.data.tables import Columns, read_chunks
 from tunesemble.core.errors import InputError
+from tunesemble.core.texts import MAX_FIELD_CHARS
 
 pytestmark = pytest.mark.filterwarnings("ignore::tunesemble.core.data.tables.LeftOutWarning")
 
