@@ -22,6 +22,8 @@ MOST_FIRST_EXPERTS = 4
 RATE_REACH = 2.5
 # A best rate is at an edge if it is within this factor of it.
 RATE_EDGE = 1.25
+# As shares, so that they mean the same for every encoder. A shallower one than this has no layers to spare.
+FROZEN_SHARES, FEWEST_LAYERS = [0, 0.5, 0.75], 4
 
 
 def fixed_recipe(study: Study, rows: Mapping[str, int], encoders: Sequence[str]) -> Recipe:
@@ -50,8 +52,16 @@ def widened(dimensions: dict[str, Dimension], best: Recipe) -> dict[str, Dimensi
     return wider
 
 
+def frozen_shares(study: Study, architectures: Iterable[Architecture]) -> list[float]:
+    """The default space's choices for `frozen_layers`, least first. Empty if it does not search that key."""
+    fixed = study.fixed
+    is_free = study.space is None and "frozen_layers" not in study.recipe
+    is_deep = all(architecture.layers >= FEWEST_LAYERS for architecture in architectures)
+    return FROZEN_SHARES if is_free and is_deep and not (fixed.frozen or fixed.adapter == "pal") else []
+
+
 def default_space(
-    fixed: Recipe, tasks: Mapping[str, Task], architectures: Iterable[Architecture]
+    study: Study, fixed: Recipe, tasks: Mapping[str, Task], architectures: Sequence[Architecture]
 ) -> dict[str, Dimension]:
     """The first of each list of choices is the plain one."""
     return {
@@ -59,6 +69,7 @@ def default_space(
         **({"class_weights": Choices(["none", "balanced"])} if _rare_classes_count(tasks) else {}),
         "learning_rate": rate_range(architectures, fixed.frozen),
         "epochs": Choices(neighbours(fixed.epochs)),
+        **({"frozen_layers": Choices(shares)} if (shares := frozen_shares(study, architectures)) else {}),
         "head_init": Choices(["fitted", "random"]),
         "pairs": Choices(["cross", "cosine"]),
         "loss_scaling": Choices(["labels_unit", "stretch", "labels_signed", "none"]),

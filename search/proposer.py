@@ -12,8 +12,10 @@ from tunesemble.core.models.spec import AnySpec, ModelSpec
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.records import Proposal, Trial, next_number
 from tunesemble.search.budget import is_late
+from tunesemble.search.defaults import FROZEN_SHARES
 from tunesemble.search.durations import Durations
 from tunesemble.search.sampler import Sampler
+from tunesemble.search.shortlist import needs_fine_tuning
 from tunesemble.search.space import Space, Values
 
 # A trial that would outlast the budget is shortened, but not to less than this share of its length.
@@ -25,7 +27,10 @@ class Candidate(NamedTuple):
     turn: str | None
     values: Values
     spec: AnySpec
-    uncut_epochs: float | None = None
+
+    def changed(self, values: Values) -> "Candidate":
+        spec = self.spec.model_copy(update={"recipe": self.spec.recipe.with_values(values)})
+        return self._replace(values=self.values | values, spec=spec)
 
 
 class Proposer:
@@ -55,8 +60,9 @@ class Proposer:
             return None
         for trial in searched:
             if trial.number not in self._seen:
-                uncut = trial.proposal.uncut_epochs
-                recipe = trial.spec.recipe.with_values({"epochs": uncut}) if uncut else trial.spec.recipe
+                proposal = trial.proposal
+                uncut = {"epochs": proposal.uncut_epochs, "frozen_layers": proposal.uncut_frozen_layers}
+                recipe = trial.spec.recipe.with_values({k: v for k, v in uncut.items() if v is not None})
                 self._seen[trial.number] = self._identity(recipe, True), self._identity(recipe, False)
         tried = {identity for trial in searched for identity in self._seen[trial.number]}
         number = next_number(trials)
@@ -64,13 +70,16 @@ class Proposer:
             if self._identity(candidate.spec.recipe, True) in tried:
                 continue
             if fitting := self._within_time(candidate, durations, is_first=not searched):
+                asked, given = candidate.spec.recipe, fitting.spec.recipe
+                is_deeper = asked.frozen_layers != given.frozen_layers
                 return Proposal(
                     number=number,
                     origin=fitting.origin,
                     turn=fitting.turn,
                     chosen=fitting.values,
                     spec=fitting.spec,
-                    uncut_epochs=fitting.uncut_epochs,
+                    uncut_epochs=asked.epochs if asked.epochs != given.epochs else None,
+                    uncut_frozen_layers=asked.frozen_layers if is_deeper else None,
                     rungs=self.settings.checkpoints,
                 )
         return None
@@ -78,25 +87,33 @@ class Proposer:
     def _within_time(
         self, candidate: Candidate, durations: Durations | None, is_first: bool
     ) -> Candidate | None:
-        """Shortened if it may be, since a trial that is cut off never reaches its low final rates.
+        """Made quicker if it may be, since a trial that is cut off never reaches its low final rates.
 
-        Where that is not enough, a larger encoder of the shortlist is passed over; any other trial starts.
+        More layers are frozen first, and only then is it shortened. Where that is not enough, a larger
+        encoder of the shortlist is passed over; any other trial starts.
         """
-        spec = candidate.spec
+        spec, space = candidate.spec, self.space
         if durations is None or not isinstance(spec, ModelSpec):
             return candidate
-        share = durations.share_that_fits(spec, self.settings.checkpoints if spec.recipe.epochs else 1)
-        if share >= 1:
-            return candidate
+        encoder, checkpoints = spec.recipe.encoder, self.settings.checkpoints if spec.recipe.epochs else 1
+        is_larger = encoder in space.shortlist[1:]
+        if candidate.origin == "baseline" and is_larger and needs_fine_tuning(encoder):
+            first = (v for _, v, _ in self.listed if v.get("encoder") == encoder)
+            tuned = (Candidate("given", None, values, space.spec(values)) for values in first)
+            if not any(self._within_time(each, durations, is_first=False) for each in tuned):
+                return None
+        is_ours = space.study.space is None and candidate.values not in space.given
+        free = candidate.values if is_ours and candidate.origin != "baseline" else {}
+        free = {} if self.settings.is_ablation else free
+        deeper = [s for s in FROZEN_SHARES if s > free["frozen_layers"]] if "frozen_layers" in free else []
+        for option in [candidate, *(candidate.changed({"frozen_layers": each}) for each in deeper)]:
+            assert isinstance(option.spec, ModelSpec)
+            if (share := durations.share_that_fits(option.spec, checkpoints)) >= 1:
+                return option
         epochs = epochs_within(share * spec.recipe.epochs)
-        is_ours = self.space.study.space is None and "epochs" in self.space.dimensions
-        may_shorten = is_ours and "epochs" in candidate.values and candidate.values not in self.space.given
-        is_enough = epochs >= SHORTEST_SHARE * spec.recipe.epochs or (is_first and share > 0)
-        if may_shorten and is_enough and not self.settings.is_ablation:
-            shorter = spec.model_copy(update={"recipe": spec.recipe.with_values({"epochs": epochs})})
-            values = candidate.values | {"epochs": epochs}
-            return candidate._replace(values=values, spec=shorter, uncut_epochs=spec.recipe.epochs)
-        return None if spec.recipe.encoder in self.space.shortlist[1:] else candidate
+        if "epochs" in free and (epochs >= SHORTEST_SHARE * spec.recipe.epochs or (is_first and share > 0)):
+            return option.changed({"epochs": epochs})
+        return None if is_larger else option
 
     def _candidates(
         self, trials: list[Trial], searched: list[Trial], tried: set[str], number: int

@@ -60,7 +60,7 @@ class Space:
             shapes = [find(name).architecture for name in self.shortlist or [self.fixed.encoder]]
             given = {
                 key: d
-                for key, d in default_space(self.fixed, tasks, shapes).items()
+                for key, d in default_space(study, self.fixed, tasks, shapes).items()
                 if key not in study.recipe
             }
         if len(self.shortlist) > 1:

@@ -25,8 +25,9 @@ class Proposal(Section):
     # The dotted recipe keys that the search chose, as opposed to the fixed ones.
     chosen: dict[str, Any] = Field(default_factory=dict)
     spec: AnySpec
-    # What was proposed, if `epochs` was then cut to fit the time left.
+    # What was proposed, if `epochs` was then cut or more layers were frozen, to fit the time left.
     uncut_epochs: int | float | None = None
+    uncut_frozen_layers: int | float | None = Field(None, exclude_if=lambda layers: layers is None)
     rungs: int
     created: float = Field(default_factory=time.time)
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.encoder_families import make_family
 from support.faults import open_folder
 from support.studies import write_study
 
@@ -11,6 +12,7 @@ from tunesemble.core.config.recipe import Recipe
 from tunesemble.core.config.training_length import suited_epochs
 from tunesemble.core.models.pretrained import ENCODER_PATHS
 from tunesemble.core.store.records import Checkpoint, Outcome, Trial
+from tunesemble.core.training.cost import forward_passes
 from tunesemble.pipeline import Plan
 from tunesemble.search import shortlist
 from tunesemble.search.durations import Durations
@@ -144,3 +146,41 @@ def test_trials_are_shortened_to_the_time_left_and_slow_encoders_passed_over(aut
     assert MIDDLE not in {recipe.encoder for recipe in tuned}
     # The shortened recipe counts as tried.
     assert [trial.proposal.origin for trial in trials].count("given") == 3
+
+
+@pytest.fixture
+def deep(auto, tmp_path, monkeypatch):
+    """The same study, with an encoder that has layers to freeze."""
+    folder = make_family(tmp_path / "deep", "bert", num_hidden_layers=4)
+    monkeypatch.setenv(ENCODER_PATHS, json.dumps(dict.fromkeys([SMALL, MIDDLE, LARGE], str(folder))))
+    return auto
+
+
+def test_layers_are_frozen_before_a_trial_is_shortened(deep, tmp_path):
+    def first(left, **changes):
+        proposer = proposer_of(deep, tmp_path / "out", **{"recipe.encoder": SMALL} | changes)
+        trials = play(proposer, 6, lambda r: 0.5, lambda r: 0.01, left)
+        assert [trial.proposal.origin for trial in trials].count("given") <= 2  # Each counts as tried.
+        return trials[2].spec.recipe.frozen_layers, trials[2].spec.recipe.epochs
+
+    # A pass over train takes 144 x .01 x 2 = 2.9 s, and dev 2.4 s in all. The trials have 24, 12.5 and 6.75.
+    assert [first(left) for left in (75, 45, 25, 15)] == [(0, 8), (0.5, 8), (0.75, 8), (0.75, 4)]
+    assert first(45, **{"recipe.frozen_layers": 0}) == (0, 4)
+    assert first(45, **{"search.recipes": [{"frozen_layers": 0}]}) == (0, 8)
+    assert first(45, **{"space.frozen_layers": [0, 0.5]}) == (0, 8)
+
+
+def test_an_encoder_that_needs_fine_tuning_gets_no_heads_without_time_for_that(deep, tmp_path):
+    def encoders(left):
+        trials = play(proposer_of(deep, tmp_path / "out"), 6, lambda r: 0.5, lambda r: 0.01, left)
+        return {trial.spec.recipe.encoder for trial in trials if trial.is_baseline} - {"TF-IDF"}
+
+    assert encoders(25) == {SMALL, MIDDLE, LARGE}
+    assert encoders(6) == {SMALL, MIDDLE}
+
+
+def test_an_encoder_is_listed_if_its_upper_layers_can_be_trained_in_time(deep, tmp_path, monkeypatch):
+    monkeypatch.setattr(shortlist, "training_seconds", lambda spec, *_: forward_passes(spec))
+    for changes, expected in [({}, [SMALL, MIDDLE, LARGE]), ({"recipe.frozen_layers": 0}, [SMALL])]:
+        found = tunesemble.check(deep, out=tmp_path / "out", set={"search.time": 150} | changes)
+        assert [each["name"] for each in found["encoders"]] == expected
