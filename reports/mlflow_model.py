@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from tunesemble.core.errors import InputError
+from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.own_code import copy_code
 from tunesemble.ensembling.export.manifest import check_code
 from tunesemble.ensembling.export.serving import Export, class_values, probability_columns
@@ -35,8 +35,13 @@ class _Served:
         self.export = export
 
     def predict(self, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        try:
+            return self._predict(model_input, params or {})
+        except (InputError, RunError) as error:
+            raise _for_the_client(error) from error
+
+    def _predict(self, model_input: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
         """MLflow keeps only the columns in the signature, so rows are matched by order, not by an id."""
-        params = params or {}
         task, cutoff = self.export.task(params.get("task") or None), params.get("abstain_below", 0.0)
         if missing := [column for column in task.text if column not in model_input]:
             raise InputError(f"The task {task.name!r} needs the column {missing[0]!r}.")
@@ -47,8 +52,21 @@ class _Served:
         return table.drop(columns="id").set_axis(model_input.index)
 
 
+def _for_the_client(error: Exception) -> Exception:
+    """MLflow's server passes on the message of its own exceptions only. Python callers still catch ours."""
+    from mlflow.exceptions import INTERNAL_ERROR, INVALID_PARAMETER_VALUE, MlflowException
+
+    ours, code = (
+        (InputError, INVALID_PARAMETER_VALUE) if isinstance(error, InputError) else (RunError, INTERNAL_ERROR)
+    )
+    return type(ours.__name__, (MlflowException, ours), {})(str(error), code)
+
+
 def _load_pyfunc(path: str) -> _Served:
-    """MLflow calls this by name."""
+    """MLflow calls this by name. A process has one tunesemble: the installed one, or its first export's.
+
+    That one reads every earlier format, and refuses a later one.
+    """
     export = Export(path)
     check_code(export.storage, export.manifest)
     return _Served(export)

@@ -201,20 +201,25 @@ def trust_facts(folder: StudyFolder, name: str, dev: Estimate, holdout: Score | 
 
 
 def against_baselines(tasks: Mapping[str, TaskSummary]) -> list[str]:
-    """Sentences on whether the ensemble beats each baseline: on the holdout, or else on dev."""
-    found: dict[str, list[str]] = {}
+    """Whether the ensemble beats each baseline, a sentence for each: on the holdout, or else on dev."""
+    found: dict[tuple[str, str], dict[str, Estimate]] = {}
     for task, scores in tasks.items():
         for name, baseline in scores.baselines.items():
             gain = baseline.holdout_gain or baseline.dev_gain
             if gain and gain.score is not None:
-                subject = "It" if baseline.holdout_gain else "On dev it"
-                found.setdefault(f"{subject} {_standing(gain)} the {title_of(name)}", []).append(task)
-    return [f"{claim} on {listed(names)}." for claim, names in found.items()]
+                found.setdefault(("It" if baseline.holdout_gain else "On dev it", name), {})[task] = gain
+    return [f"{subject} {_standing(title_of(name), gains)}." for (subject, name), gains in found.items()]
 
 
-def _standing(gain: Estimate) -> str:
-    if gain.is_above(0):
-        return "clearly beats"
-    if gain.is_below(0):
-        return "is clearly worse than"
-    return "does not clearly beat" if (gain.score or 0) > 0 else "does not beat"
+def _standing(title: str, gains: Mapping[str, Estimate]) -> str:
+    better = [task for task, gain in gains.items() if gain.is_above(0)]
+    worse = [task for task, gain in gains.items() if gain.is_below(0)]
+    if worse:
+        return f"is clearly worse than the {title} on {listed(worse)}" + (
+            f", and clearly better on {listed(better)}" if better else ""
+        )
+    where = "any task" if len(gains) > 1 else listed(gains)
+    if not better:
+        verb = "clearly beat" if any((gain.score or 0) > 0 for gain in gains.values()) else "beat"
+        return f"does not {verb} the {title} on {where}"
+    return f"clearly beats the {title} on {listed(better)}" + " only" * (len(better) < len(gains))

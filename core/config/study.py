@@ -85,6 +85,9 @@ class Tracking(Section):
         None,
         description="An MLflow server; by default `MLFLOW_TRACKING_URI`, or else SQLite in the study folder",
     )
+    upload: bool = Field(
+        True, description="Give MLflow the export and the report. Neither takes any example to a server"
+    )
 
     @field_validator("uri")
     @classmethod

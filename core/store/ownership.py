@@ -59,7 +59,7 @@ def is_ours(location: str) -> bool:
             break
         with suppress(StorageError, Damaged):  # The user may have no right to look so high.
             above, (folder, _, below) = Storage(root), name.partition("/")
-            if name in _export_record(above, ""):
+            if name in export_record(above, ""):
                 return True
             if _is_study(above) and (
                 is_study_record(name)
@@ -132,11 +132,12 @@ def _recorded(study: Storage, folder: str) -> Record:
         recognise = {"report": format_1.report_files, "predictions": format_1.prediction_files}.get(folder)
         record = {name: [_ANY] for name in recognise(study)} if recognise else {}
     # An export lists its own files, so one that was copied here is known too.
-    listed = _export_record(study, folder)
+    listed = export_record(study, folder)
     return {name: [*record.get(name, []), *listed.get(name, [])] for name in record | listed}
 
 
-def _export_record(storage: Storage, folder: str) -> Record:
+def export_record(storage: Storage, folder: str) -> Record:
+    """The files that an export lists as its own. Empty if there is none there."""
     try:
         manifest = storage.read_json(PurePosixPath(folder, EXPORT_MANIFEST).as_posix())
         listed = manifest.get("files") or dict.fromkeys(format_1.export_files(manifest), _ANY)

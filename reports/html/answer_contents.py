@@ -8,6 +8,7 @@ import pandas as pd
 from rich.filesize import decimal as size
 
 from tunesemble.ensembling.records import Contest, ContestRow
+from tunesemble.reports.html.answer_quality import against_best_single
 from tunesemble.reports.html.blocks import (
     Answer,
     Block,
@@ -19,12 +20,14 @@ from tunesemble.reports.html.blocks import (
 )
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.html.plots import draw_cost
-from tunesemble.reports.terminal import counted, listed, number, settings
+from tunesemble.reports.terminal import counted, listed, settings
 
 GUIDE = (
     "A checkpoint is a model saved part-way through a trial, or at its end. An ensemble runs a few of them "
-    "and combines their predictions by weight. Speeds were measured during the search, on its hardware. "
-    "`tunesemble ensemble --max-members N` chooses a smaller one."
+    "and combines their predictions by weight. Speeds were measured during the search, on its hardware."
+)
+MEMBERS_NOTE = (
+    "“Dev alone” is on the very rows that picked the member, so it can exceed the best single's score above."
 )
 
 
@@ -39,7 +42,8 @@ def answer(evidence: Evidence) -> Answer:
         f"{size(sum(member.weights_bytes for member in members.values()))} in all, "
         f"predicting about {span} rows a second."
     )
-    return Answer(Verdict(verdict), GUIDE, [_panel(task) for task in evidence.tasks])
+    guide = f"{GUIDE} {evidence.command('ensemble', '--max-members', '2')} chooses a smaller one."
+    return Answer(Verdict(verdict), guide, [_panel(task) for task in evidence.tasks])
 
 
 def _speed(task: TaskEvidence) -> float:
@@ -81,7 +85,7 @@ def cost_table(contest: Contest, title: str, rows: Mapping[Any, ContestRow]) -> 
 def _panel(task: TaskEvidence) -> Panel:
     formats: dict[str, Callable[[Any], str]] = {"weight": percent, "size": size}
     blocks: list[Block] = [
-        Table("members", "Members", member_table(task), formats=formats, bar="weight", layout="shared")
+        Table("members", "Members", member_table(task), MEMBERS_NOTE, formats, bar="weight", layout="shared")
     ]
     if not task.selected:
         return Panel(
@@ -107,11 +111,4 @@ def _panel(task: TaskEvidence) -> Panel:
         f"{counted(len(task.members), 'member')} out of {candidates}, "
         f"{size(task.selected.bytes)}, {_speed(task):,.0f} rows a second."
     )
-    if len(task.members) > 1:
-        gain = contest.gain
-        verdict += (
-            f" On dev it clearly beats the best single checkpoint, by {number(gain.score)}."
-            if gain.is_above(0)
-            else " On dev it does not clearly beat the best single checkpoint, which is cheaper to serve."
-        )
-    return Panel(task.name, verdict, blocks)
+    return Panel(task.name, " ".join([verdict, *against_best_single(task)]), blocks)

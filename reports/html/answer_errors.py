@@ -54,6 +54,12 @@ def _texts(task: TaskEvidence) -> pd.DataFrame:
     return texts.rename(columns={"text_a": "text", "text_b": "second text"})
 
 
+def _worst(title: str, rows: pd.DataFrame, note: str = "") -> Table:
+    return Table(
+        "worst", title, rows, note, {"confidence": percent}, rows_shown=WORST_SHOWN, quotes_rows=True
+    )
+
+
 def decision_table(task: TaskEvidence) -> pd.DataFrame:
     names, decisions = np.array(task.task.classes, object), task.predictions.argmax(1)
     return _texts(task).assign(
@@ -87,13 +93,7 @@ def _of_classes(task: TaskEvidence) -> Findings:
         Confusion("confusion", "Confusions", pairs, task.task.classes)
         if len(task.task.classes) <= MOST_CLASSES_IN_A_GRID
         else Table("confusion", "The commonest confusions", confused, rows_shown=8),
-        Table(
-            "worst",
-            "The most confident mistakes",
-            mistakes.nlargest(WORST_SAVED, "confidence"),
-            formats={"confidence": percent},
-            rows_shown=WORST_SHOWN,
-        ),
+        _worst("The most confident mistakes", mistakes.nlargest(WORST_SAVED, "confidence")),
     ]
     verdict = f"It gets {len(mistakes):,} of {len(decisions):,} dev rows wrong"
     if len(confused):
@@ -121,13 +121,7 @@ def _of_label_sets(task: TaskEvidence) -> Findings:
     note = "The error sums, over the missed and extra labels, how far each probability is from the truth."
     blocks: list[Block] = [
         Table("classes", "Labels, weakest first", labels, CLASS_NOTE.replace("class", "label"), bar="F1"),
-        Table(
-            "worst",
-            "The worst mistakes",
-            mistakes.nlargest(WORST_SAVED, "error"),
-            note,
-            rows_shown=WORST_SHOWN,
-        ),
+        _worst("The worst mistakes", mistakes.nlargest(WORST_SAVED, "error"), note),
     ]
     verdict = (
         f"Of the {truth.sum():,} labels on {len(rows):,} dev rows it misses {missed.sum():,}, and it adds "
@@ -151,7 +145,7 @@ def _of_scores(task: TaskEvidence) -> Findings:
     blocks: list[Block] = [
         Plot("predicted", "Predicted against label", rows[["id", "label", "predicted"]], draw_predicted),
         Plot("residuals", "Errors", residual_table(errors), draw_residuals),
-        Table("worst", "The largest errors", worst, rows_shown=WORST_SHOWN),
+        _worst("The largest errors", worst),
     ]
     verdict = (
         f"It is off by {number(errors.abs().mean())} on average, on labels from {labels.min():g} to "

@@ -15,28 +15,32 @@ from tunesemble.reports.html.blocks import Answer, Panel, Plot, Table, Verdict, 
 from tunesemble.reports.html.evidence import Evidence, TaskEvidence
 from tunesemble.reports.html.plots import draw_intervals
 from tunesemble.reports.summary import against_baselines
-from tunesemble.reports.terminal import listed, number, other_metrics, score_notes
+from tunesemble.reports.terminal import listed, number, other_metrics, ranged, score_notes
 
 GUIDE = (
     "The holdout is rows that no training and no choice has seen; dev is the rows used to compare trials. "
     "Each score has a 95% interval: the range in which the score on more such data is likely to lie. "
-    "The first trial is what you would have had without a search, and the best single checkpoint without "
-    "an ensemble."
+    "Beside the ensemble stand the models that you would have without it: the best single checkpoint, the "
+    "first trial (no search), and linear models (no fine-tuning). It beats one clearly if the whole interval "
+    "of its lead is above 0."
 )
+BEHIND = "behind the ensemble by"
 
 
 def answer(evidence: Evidence) -> Answer:
     scores = pd.concat([score_table(task) for task in evidence.tasks], ignore_index=True)
     note = (
-        "The gain is the ensemble's over that model on the same holdout rows; positive is better. "
-        "If its interval includes 0, it may be luck. The first trial's dev score is the best of several."
+        "Go by the holdout. The last column compares on it; an interval that includes 0 may be luck. "
+        * any(task.holdout for task in evidence.tasks)
+        + "On dev, the ensemble and the best single are chosen without the rows that score them. "
+        "The other dev scores are the best of several, and so a little high."
     )
     table = Table(
         "scores",
         "All scores",
         scores.dropna(axis=1, how="all"),
-        note if any(task.holdout for task in evidence.tasks) else "",
-        {"gain": signed},
+        note if evidence.selection else "",
+        {BEHIND: signed},
         rows_shown=30,
     )
     return Answer(
@@ -49,7 +53,7 @@ def score_table(task: TaskEvidence) -> pd.DataFrame:
         model: str, dev: float | None, holdout: Estimate | None = None, gain: Estimate | None = None
     ) -> dict[str, Any]:
         names = {"task": task.name, "metric": task.task.metric, "model": model}
-        return names | {"dev": dev} | with_interval("holdout", holdout) | with_interval("gain", gain)
+        return names | {"dev": dev} | with_interval("holdout", holdout) | with_interval(BEHIND, gain)
 
     model = "ensemble" if task.result else "best so far"
     rows = [row(model, task.dev.score, task.holdout) | with_interval("dev", task.dev)]
@@ -73,13 +77,29 @@ def guessing_score(task: TaskEvidence) -> float:
     return checkpoint_score(METRICS[task.task.metric], guesses, task.labels)
 
 
+def against_best_single(task: TaskEvidence) -> list[str]:
+    """The page's one answer to whether an ensemble was worth it, if there is one yet."""
+    single = task.result and task.result.baselines.get("best_single")
+    gain = single and (single.holdout_gain or single.dev_gain)
+    if not single or not gain or gain.score is None:
+        return []
+    if [member.name for member in task.members] == [single.checkpoint]:
+        return ["The ensemble is just the best single checkpoint."]
+    weight = "a clear gain" if gain.is_above(0) else "a clear loss" if gain.is_below(0) else "within luck"
+    split = "the holdout" if single.holdout_gain else "dev"
+    return [
+        f"On {split}, the ensemble's gain over the best single checkpoint is {ranged(gain, '+')}: {weight}."
+    ]
+
+
 def _panel(task: TaskEvidence) -> Panel:
     holdout = task.holdout if task.holdout and task.holdout.score is not None else None
     split, size = ("holdout", holdout.rows) if holdout else ("dev", len(task.examples))
     rows = score_table(task).dropna(subset=split).filter(regex=f"^model|^{split}")
     rows = rows.rename(columns=lambda column: column.replace(split, "score"))
     plot = Plot("scores", f"On {size:,} {split} rows", rows, partial(draw_intervals, label=task.task.metric))
-    sentences = [(METRICS[task.task.metric].meaning or f"The metric is {task.task.metric}") + "."]
+    meaning = METRICS[task.task.metric].meaning or f"The metric is {task.task.metric}"
+    sentences = [*against_best_single(task), f"{meaning}."]
     if task.dev.score is not None:
         sentences.append(f"Guessing without reading would score {number(guessing_score(task))} on dev.")
     if holdout and holdout.others:

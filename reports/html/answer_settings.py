@@ -116,6 +116,18 @@ def edge_table(best: dict[str, Any], space: dict[str, Dimension]) -> pd.DataFram
     return pd.DataFrame(rows, columns=["setting", "value", "range", "end"])
 
 
+def _as_tried(dimension: Dimension, tried: pd.Series) -> Dimension:
+    """A search widens its default ranges as it goes, and the study stores them as they began."""
+    if not isinstance(dimension, Range):
+        return dimension
+    reached = [
+        dimension.low,
+        dimension.high,
+        *map(type(dimension.low), tried[tried.between(0, math.inf, "neither")]),
+    ]
+    return Range(low=min(reached), high=max(reached), log=dimension.log)
+
+
 def _is_allowed(key: str, value: float) -> bool:
     """A range that ends where the setting itself does, such as at a strength of 0, cannot be widened."""
     try:
@@ -142,7 +154,8 @@ def _of_task(
     trials, compared = trial_table(task), recipe_table(task, recipes)
     values = varied_settings(task, values.loc[trials["trial"]])
     ranking = importance(values, task.sign * trials["dev"])
-    edges = edge_table(values.loc[trials["best"].idxmax()].to_dict() if len(trials) else {}, space)
+    best = values.loc[trials["best"].idxmax()].to_dict() if len(trials) else {}
+    edges = edge_table(best, {key: _as_tried(space[key], values[key]) for key in best if key in space})
     # Without a ranking, the settings with the most values have the most to show.
     order = ranking["setting"] if len(ranking) else values.nunique().sort_values(ascending=False).index
     blocks: list[Block] = [

@@ -40,6 +40,7 @@ class Table:
     bar: str | None = None  # a column of shares
     rows_shown: int = 12
     layout: Literal["wide", "shared", "folded"] = "wide"  # `shared` leaves room for a block beside it
+    quotes_rows: bool = False  # it has the user's texts
 
     @property
     def headers(self) -> list[str]:

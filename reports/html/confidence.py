@@ -30,13 +30,19 @@ def confidence_panel(task: TaskEvidence) -> Panel | None:
             draw_reliability,
             "Rows in ten bins by confidence. Below the orange line the model is too sure of itself.",
         ),
-        Plot("coverage", "Accuracy against coverage", cutoffs, draw_coverage, "Each dot is a cutoff."),
+        Plot(
+            "coverage",
+            "Accuracy against coverage",
+            cutoffs,
+            draw_coverage,
+            "What you gain by answering only the surest rows. Each dot is a cutoff.",
+        ),
         Table(
             "abstaining",
             "Cutoffs for abstaining",
             _cutoff_table(splits),
-            "`predict --abstain-below P` leaves a prediction blank where its confidence is lower. "
-            "Choose P by the dev columns, which are out of fold.",
+            "Given to `predict` as `--abstain-below`, a cutoff leaves blank each prediction whose confidence "
+            "is lower. Coverage is the share of rows still answered. Choose by the dev columns.",
             {"abstain below": "{:g}".format} | {f"{split} coverage": percent for split in splits},
             layout="folded",
         ),

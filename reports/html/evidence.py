@@ -1,5 +1,6 @@
 """What a study folder holds for the page, at whatever stage the study is. No sealed row is read."""
 
+import shlex
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -126,28 +127,32 @@ class Evidence:
                 tasks.append(TaskEvidence(self.folder, task, trials, members, entry, results.get(name)))
         return tasks
 
+    def command(self, verb: str, *options: str) -> str:
+        """As the page's prose quotes it. It runs as shown, from any folder."""
+        return f"`{shlex.join(['tunesemble', verb, self.folder.storage.url(), *options])}`"
+
     def notices(self) -> list[str]:
         """Why the page may not be the last word."""
         notices = []
         if self.is_outdated:
             notices.append(
                 "A trial that the ensemble used has been deleted, so this page describes each task's best "
-                f"checkpoint.{self._older_export()} `tunesemble export` chooses again."
+                f"checkpoint.{self._older_export()} {self.command('export')} chooses again."
             )
         elif self.tasks and not self.selection:
             notices.append(
                 "No ensemble has been chosen yet, so this page describes each task's best checkpoint so far. "
-                "`tunesemble run` finishes the study."
+                f"Once no search is running, {self.command('export')} chooses one."
             )
         elif self.selection and not self.is_exported:
             notices.append(
                 f"The ensemble on this page has not been exported.{self._older_export()} "
-                "`tunesemble export` exports and scores it."
+                f"{self.command('export')} exports and scores it."
             )
         elif self.stored_summary and (later := self._trained_after(self.stored_summary.created)):
             notices.append(
                 f"The ensemble was chosen before the latest checkpoints of {counted(later, 'trial')}. "
-                "`tunesemble export` takes them into account."
+                f"{self.command('export')} takes them into account."
             )
         if (
             (student := self.distillation)
@@ -155,7 +160,7 @@ class Evidence:
             and student.ensemble_digest not in (None, self.stored_summary.digest)
         ):
             notices.append(
-                "The model in distilled/ learnt from an earlier export. `tunesemble distill` renews it."
+                f"The model in distilled/ learnt from an earlier export. {self.command('distill')} renews it."
             )
         trained = {task.name for task in self.tasks}
         if trained and (untrained := [name for name in self.folder.tasks if name not in trained]):

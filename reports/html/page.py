@@ -1,5 +1,6 @@
 """report.html: six questions about a study, answered from its folder, with every table also as CSV."""
 
+from base64 import b64encode
 from collections import Counter
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -19,7 +20,7 @@ from tunesemble.reports.html import (
     answer_settings,
     answer_trust,
 )
-from tunesemble.reports.html.blocks import Answer, Block, Confusion, Plot, Verdict
+from tunesemble.reports.html.blocks import Answer, Block, Confusion, Plot, Table, Verdict
 from tunesemble.reports.html.evidence import Evidence
 from tunesemble.reports.html.plots import as_svg
 from tunesemble.reports.spreadsheet import as_csv
@@ -28,6 +29,7 @@ from tunesemble.reports.terminal import counted, duration
 PAGE, TABLES = "report.html", "report"
 MOST_TASKS_OPEN = 4
 MOST_TASKS_PLOTTED = 12  # drawing takes nearly all of the time
+MOST_ROWS_EMBEDDED = 1000
 
 QUESTIONS = {
     "How good is the model?": answer_quality.answer,
@@ -41,6 +43,16 @@ QUESTIONS = {
 
 def write_report(folder: StudyFolder) -> str:
     """Writes the page and its tables, and returns the page's location."""
+    page, tables = render(folder)
+    with rewriting(folder.storage, TABLES) as draft:
+        for name, block in tables.items():
+            (draft / name).write_bytes(as_csv(block.data))
+    folder.storage.write(PAGE, page)
+    return folder.storage.url(PAGE)
+
+
+def render(folder: StudyFolder, with_rows: bool = True) -> tuple[bytes, dict[str, Block]]:
+    """The page, and its tables by file name. Without rows it has no example's text or id, and so no CSV."""
     evidence = Evidence(folder)
     answers = (
         {q: answer(evidence) for q, answer in QUESTIONS.items()} if evidence.tasks else _too_soon(evidence)
@@ -51,12 +63,12 @@ def write_report(folder: StudyFolder) -> str:
         """Only a task's place is sure to make a short and distinct name."""
         name = file_name(f"{folder.place(task) + 1}-{task[:20]}-{block.name}" if task else block.name)
         tables[f"{name}.csv"] = block
-        return f"{TABLES}/{name}.csv"
+        return f"{name}.csv"
 
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"svg": lambda plot: Markup(as_svg(plot)), "prose": _with_code}
+    environment.filters |= {"svg": lambda plot: Markup(as_svg(plot)), "prose": _with_code, "csv": _embedded}
     environment.tests |= {
         "plot": lambda block: isinstance(block, Plot),
         "confusion": lambda block: isinstance(block, Confusion),
@@ -68,14 +80,19 @@ def write_report(folder: StudyFolder) -> str:
         notices=evidence.notices(),
         answers=answers,
         save=save,
+        with_rows=with_rows,
         most_open=MOST_TASKS_OPEN,
         most_plotted=MOST_TASKS_PLOTTED,
     )
-    with rewriting(folder.storage, TABLES) as draft:
-        for name, block in tables.items():
-            (draft / name).write_bytes(as_csv(block.data))
-    folder.storage.write(PAGE, page.encode(errors="replace"))
-    return folder.storage.url(PAGE)
+    return page.encode(errors="replace"), tables
+
+
+def _embedded(block: Block) -> tuple[str, int]:
+    """A link that holds the CSV, and its number of rows. The page carries no text that it does not show."""
+    rows = block.data.head(
+        block.rows_shown if isinstance(block, Table) and block.quotes_rows else MOST_ROWS_EMBEDDED
+    )
+    return f"data:text/csv;base64,{b64encode(as_csv(rows)).decode()}", len(rows)
 
 
 def _too_soon(evidence: Evidence) -> dict[str, Answer]:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import textwrap
 import warnings
 
 import pandas as pd
@@ -18,7 +19,7 @@ from tunesemble.reports.terminal import number
 BLUE, GREY, ORANGE, INK = "#2563b0", "#9aa5b4", "#d9730d", "#4a5565"
 STATE_COLOURS = {"complete": BLUE, "pruned": GREY, "unfinished": GREY, "failed": GREY}
 SPLIT_COLOURS = {"dev": GREY, "holdout": BLUE}
-MOST_LABEL_CHARS, MOST_CHARS_ACROSS = 18, 36
+MOST_LABEL_CHARS, MOST_CHARS_ACROSS, MOST_WRAPPED_LABELS = 18, 36, 6
 MOST_POINTS, MOST_CURVES = 1000, 60
 
 STYLE = {
@@ -63,9 +64,15 @@ def _thinned(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _label_rows(axes: Axes, labels: list[str]) -> None:
-    # Encoders' names and paths differ at their ends.
+    # Encoders' names and paths differ at their ends. A phrase may take two lines, if there is room.
+    lines = [textwrap.wrap(label, MOST_LABEL_CHARS) for label in labels]
     labels = [
-        label if len(label) <= MOST_LABEL_CHARS else f"…{label[1 - MOST_LABEL_CHARS :]}" for label in labels
+        label
+        if len(label) <= MOST_LABEL_CHARS
+        else "\n".join(wrapped)
+        if len(wrapped) == 2 and len(labels) <= MOST_WRAPPED_LABELS
+        else f"…{label[1 - MOST_LABEL_CHARS :]}"
+        for label, wrapped in zip(labels, lines, strict=True)
     ]
     left = min(0.08 + 0.02 * max(map(len, labels)), 0.44)
     axes.set_position((left, 0.19, 0.96 - left, 0.77))

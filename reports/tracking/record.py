@@ -14,12 +14,12 @@ from mlflow import MlflowClient
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
-from tunesemble.core.config.recipe_rules import effective
+from tunesemble.core.config.exported import EXPORT_MANIFEST
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.records import Checkpoint, Trial
 from tunesemble.reports.status import best_scores
 from tunesemble.reports.summary import Summary, read_summary
-from tunesemble.reports.tracking import view
+from tunesemble.reports.tracking import artifacts, view
 from tunesemble.reports.tracking.tracker import (
     artifact_root,
     chosen_uri,
@@ -31,6 +31,7 @@ from tunesemble.reports.tracking.tracker import (
 STATUSES = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
 RUN_TAG = "tunesemble.run"
 MARK_TAG = "tunesemble.synced"
+REPORT_TAG = "tunesemble.report"
 STUDY = "study"
 DELETED = "deleted"
 LONGEST_VALUE = 5000
@@ -42,6 +43,8 @@ class _Run:
     # What it was last brought up to.
     mark: str
     deleted: bool
+    tags: dict[str, str]
+    params: set[str]
     # By name; None until they are needed.
     models: dict[str, LoggedModel] | None = None
     # Known to show as running, which spares a write at each checkpoint.
@@ -50,7 +53,7 @@ class _Run:
 
 @dataclass
 class _Model:
-    """A checkpoint or an export. The files stay in the study folder; the `location` tag says where."""
+    """A checkpoint or an export. The `location` tag says where it is in the study folder."""
 
     name: str
     tags: dict[str, str]
@@ -99,11 +102,13 @@ class MlflowRecord:
     def __init__(self, folder: StudyFolder) -> None:
         if not chosen_uri(folder):
             prepare_database(local_home(folder))
+            artifacts.follow_move(local_home(folder))
         self.folder, self.client = folder, MlflowClient(tracking_uri(folder))
         self.tasks = view.task_keys(folder)
         # Part of every mark, so that locations are rewritten when the folder has moved.
         self.place = zlib.crc32(folder.storage.url().encode(errors="replace"))
         self.experiment = find_experiment(self.client, folder) or self._create_experiment()
+        self.uploading = False
         self.saved_view: tuple[str, str] | None = None
         self.runs: dict[str, _Run] = {}
         found = _pages(self.client.search_runs, [self.experiment], view.study_filter(folder), ViewType.ALL)
@@ -133,7 +138,9 @@ class MlflowRecord:
         tags, deleted = run.data.tags, run.info.lifecycle_stage == "deleted"
         key = STUDY if tags[RUN_TAG] == STUDY else f"{tags[RUN_TAG]} {run.info.start_time}"
         if key not in self.runs:
-            self.runs[key] = _Run(run.info.run_id, tags.get(MARK_TAG, ""), deleted)
+            self.runs[key] = _Run(
+                run.info.run_id, tags.get(MARK_TAG, ""), deleted, tags, set(run.data.params)
+            )
         elif not deleted:  # A request that timed out was carried out after its repeat.
             self.client.delete_run(run.info.run_id)
         return self.runs[key]
@@ -147,27 +154,51 @@ class MlflowRecord:
 
     def sync(self, active: bool) -> Iterator[None]:
         """Yields after each run that it writes. In an `active` search, unfinished trials are running."""
-        trials = self.folder.trials()
+        trials, summary = self.folder.trials(), read_summary(self.folder)
+        leaders = view.leader_tags(self.folder, trials)
         if (saved_view := view.saved_view(self.folder)) != self.saved_view:
             self.client.set_experiment_tag(self.experiment, *saved_view)
             self.saved_view = saved_view
         for trial in trials:
             status = STATUSES.get(trial.state, "RUNNING" if active else "SCHEDULED")
-            mark = f"{len(trial.checkpoints)} {len(trial.kept)} {status} {self.place}"
+            standing = view.member_tag(self.tasks, summary, trial.checkpoints)
+            marked = _checksum([summary.digest if summary and standing else None, leaders.get(trial.number)])
+            standing |= {view.LEADER: leaders[trial.number]} if trial.number in leaders else {}
+            mark = f"{len(trial.checkpoints)} {len(trial.kept)} {status} {self.place} {marked}"
             run = self.runs.get(_key(trial)) or self._create_trial(trial)
             if run.mark != mark and not run.deleted:  # The user's choice stands.
-                self._sync_trial(run, trial, status, mark)
+                self._log_models(run, [self._checkpoint(trial, each, summary) for each in trial.checkpoints])
+                self._sync_trial(run, trial, status, mark, standing)
                 yield
         for key in self.runs.keys() - {STUDY, *map(_key, trials)}:
             if (run := self.runs[key]).mark != DELETED and not run.deleted:
                 self._mark_deleted(run)
                 yield
-        self._sync_study(self.runs[STUDY], trials, active)
+        self._sync_study(self.runs[STUDY], trials, summary, active)
+        if summary and not active and not self.runs[STUDY].deleted and self.folder.study.tracking.upload:
+            self.uploading = True
+            self._attach_files(self.runs[STUDY], summary)
+            self.uploading = False
+
+    def _attach_files(self, run: _Run, summary: Summary) -> None:
+        storage, manifest = self.folder.storage, f"export/{EXPORT_MANIFEST}"
+        # The own record's copy is cheap. Another's is drawn afresh, so only for a new export.
+        is_due = not chosen_uri(self.folder) or run.tags.get(REPORT_TAG) != str(summary.created)
+        if is_due and storage.exists(view.REPORT):
+            artifacts.attach_report(self.client, run.id, self.folder)
+            self.client.set_tag(run.id, REPORT_TAG, str(summary.created))
+        for name, model in self._models(run).items():
+            if name != _export_name(summary):
+                if not chosen_uri(self.folder):
+                    artifacts.release_export(self.client, model)
+            elif storage.exists(manifest) and storage.read_json(manifest)["digest"] == summary.digest:
+                artifacts.attach_export(self.client, model, self.folder)
 
     def _mark_deleted(self, run: _Run) -> None:
         """Its number and its files' names may by now belong to another trial."""
         for model in self._models(run).values():
             self._relocate(model, _located("its trial was deleted"))
+        self._drop_standing(run, {})
         self.client.log_batch(run.id, tags=[RunTag("state", DELETED), RunTag(MARK_TAG, DELETED)])
         run.mark = DELETED
 
@@ -177,12 +208,15 @@ class MlflowRecord:
         tags |= {"turn": proposal.turn or "all tasks"} if proposal.origin == "sampled" else {}
         return self._create(str(trial.number), f"trial-{trial.number:04d}", proposal.created, tags)
 
-    def _sync_trial(self, run: _Run, trial: Trial, status: str, mark: str) -> None:
-        self._log_models(run, [self._checkpoint(trial, checkpoint) for checkpoint in trial.checkpoints])
-        tags, params = {"state": trial.state}, {}
+    def _drop_standing(self, run: _Run, kept: dict[str, str]) -> None:
+        for key in ({view.LEADER, view.MEMBER} - kept.keys()) & run.tags.keys():
+            self.client.delete_tag(run.id, key)
+            del run.tags[key]
+
+    def _sync_trial(self, run: _Run, trial: Trial, status: str, mark: str, standing: dict[str, str]) -> None:
+        self._drop_standing(run, standing)
+        tags, params = {"state": trial.state} | standing, view.trial_params(self.folder, trial)
         if not run.mark:
-            # Keys without effect would mislead the UI's comparisons, so they are only in the tag.
-            params = effective(trial.spec.recipe, self.folder.tasks)
             tags["recipe"] = _text(trial.spec.recipe.model_dump(mode="json"))
         if trial.outcome and trial.outcome.reason:
             tags["reason"] = trial.outcome.reason
@@ -190,7 +224,7 @@ class MlflowRecord:
                 tags[view.DESCRIPTION] = f"{trial.state.capitalize()} ({trial.outcome.reason})"
         self._finish(run, mark, status, _last_change(trial), tags, params)
 
-    def _checkpoint(self, trial: Trial, checkpoint: Checkpoint) -> _Model:
+    def _checkpoint(self, trial: Trial, checkpoint: Checkpoint, summary: Summary | None) -> _Model:
         weights = self.folder.storage.url(checkpoint_file(checkpoint, "safetensors"))
         location = weights if checkpoint.step in trial.kept else "weights not kept"
         so_far = Trial(trial.proposal, [c for c in trial.checkpoints if c.step <= checkpoint.step])
@@ -203,6 +237,7 @@ class MlflowRecord:
             f"{kind}/{self.tasks[task]}": value for kind in series for task, value in series[kind].items()
         }
         tags = _located(location) | {"weights_sha256": checkpoint.weights_sha256}
+        tags |= view.member_tag(self.tasks, summary, [checkpoint])
         return _Model(checkpoint.name, tags, checkpoint.step, checkpoint.created, metrics)
 
     def _models(self, run: _Run) -> dict[str, LoggedModel]:
@@ -241,7 +276,10 @@ class MlflowRecord:
             logged[model.name] = self.client.finalize_logged_model(model_id, "READY")
 
     def _relocate(self, model: LoggedModel, tags: dict[str, str]) -> None:
-        if model.tags.get("location") != tags["location"]:
+        if view.MEMBER in model.tags and view.MEMBER not in tags:
+            self.client.delete_logged_model_tag(model.model_id, view.MEMBER)
+            del model.tags[view.MEMBER]
+        if any(model.tags.get(key) != tags.get(key) for key in ("location", view.MEMBER)):
             self.client.set_logged_model_tags(model.model_id, tags)
             model.tags.update(tags)
 
@@ -255,15 +293,15 @@ class MlflowRecord:
         elif not run.running:
             self.client.update_run(run.id, status=status)
             run.running = True
-        if params:
-            values = [Param(view.param_key(key, self.tasks), _text(value)) for key, value in params.items()]
-            self.client.log_batch(run.id, params=values)
+        keys = {view.param_key(key, self.tasks): value for key, value in params.items()}
+        if new := [Param(key, _text(value)) for key, value in keys.items() if key not in run.params]:
+            self.client.log_batch(run.id, params=new)
+            run.params |= keys.keys()
         self.client.log_batch(run.id, tags=[RunTag(*tag) for tag in (tags | {MARK_TAG: mark}).items()])
-        run.mark = mark
+        run.mark, run.tags = mark, run.tags | tags
 
-    def _sync_study(self, run: _Run, trials: list[Trial], active: bool) -> None:
+    def _sync_study(self, run: _Run, trials: list[Trial], summary: Summary | None, active: bool) -> None:
         storage = self.folder.storage
-        summary = read_summary(self.folder)
         exported = summary.created if summary else 0.0
         ended = 0.0 if active else max([exported, *map(_last_change, trials)])
         status = "RUNNING" if active else "FINISHED" if summary and ended == exported else _unexported(trials)
@@ -274,11 +312,11 @@ class MlflowRecord:
         tags["folder"] = storage.url()
         if earlier := self.folder.manifest.get("earlier"):
             tags["from"] = f"{earlier['name']} ({earlier['id']})"
-        mark = f"{status} {ended} {exported} {zlib.crc32(json.dumps(tags).encode())}"
+        mark = f"{status} {ended} {exported} {self.folder.study.tracking.upload} {_checksum(tags)}"
         if run.mark == mark or run.deleted:
             return
         if summary:
-            export = self._export(summary)
+            export = self._export(summary, trials)
             for name, older in self._models(run).items():
                 if name != export.name:
                     self._relocate(older, _located("replaced by a later export"))
@@ -286,7 +324,7 @@ class MlflowRecord:
             tags |= {"export": export.tags["location"], view.DESCRIPTION: export.tags[view.DESCRIPTION]}
         self._finish(run, mark, status, ended, tags, {})
 
-    def _export(self, summary: Summary) -> _Model:
+    def _export(self, summary: Summary, trials: list[Trial]) -> _Model:
         metrics = {}
         for task, scores in summary.tasks.items():
             if scores.dev is not None:
@@ -296,13 +334,28 @@ class MlflowRecord:
                 for metric, other in (scores.holdout.others or {}).items():
                     if other.score is not None:
                         metrics[f"ensemble_holdout_{metric}/{self.tasks[task]}"] = other.score
+        pages = {
+            checkpoint.name: view.run_page(self.experiment, self.runs[_key(trial)].id)
+            for trial in trials
+            for checkpoint in trial.checkpoints
+        }
+        if self.folder.study.tracking.upload:
+            study = view.run_page(self.experiment, self.runs[STUDY].id)
+            pages[view.REPORT] = f"{study}/artifacts/{view.REPORT}"
         tags = {
             "location": self.folder.storage.url("export"),
             "digest": summary.digest,
-            view.DESCRIPTION: _text(view.export_description(self.folder, summary)),
+            view.DESCRIPTION: _text(view.export_description(self.folder, summary, pages)),
         }
-        name = f"ensemble-{summary.digest[:8]}-{summary.holdout_openings}"
-        return _Model(name, tags, sum(summary.trials.values()), summary.created, metrics)
+        return _Model(_export_name(summary), tags, sum(summary.trials.values()), summary.created, metrics)
+
+
+def _export_name(summary: Summary) -> str:
+    return f"ensemble-{summary.digest[:8]}-{summary.holdout_openings}"
+
+
+def _checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content).encode())
 
 
 def _located(location: str) -> dict[str, str]:

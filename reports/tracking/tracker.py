@@ -30,7 +30,7 @@ MLFLOW_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # The defaults block one call for four minutes. We retry the whole sync instead.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",  # A server answers an upload once it has stored the file.
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 
@@ -179,9 +179,11 @@ class Tracker:
             )
 
     def _wait(self) -> None:
-        """For as long as the record is gaining. Our own database always answers in the end."""
+        """For as long as the record gains or an upload lasts. Our own database always answers in the end."""
         patience, written = PATIENCE_SECONDS if chosen_uri(self.folder) else None, -1
-        while self.thread.is_alive() and written < self.runs_written:
+        while self.thread.is_alive() and (
+            written < self.runs_written or getattr(self.record, "uploading", False)
+        ):
             written = self.runs_written
             self.thread.join(patience)
 

@@ -16,6 +16,7 @@ from tunesemble.core.processes import end_descendants
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.lease import Busy, Lease
 from tunesemble.reports.terminal import say
+from tunesemble.reports.tracking import study_link
 from tunesemble.reports.tracking.tracker import (
     DATABASE,
     Tracker,
@@ -66,6 +67,9 @@ def serve_ui(folder: StudyFolder, port: int, browser: bool) -> None:
     page = _runs_page(folder)
     if uri.startswith("http"):
         _announce(without_password(uri).rstrip("/") + page, browser)
+        say(
+            'Press "Override saved view" there once, to keep its columns after Back or a reload.', stderr=True
+        )
         return
     # The address goes by environment, since it may hold a password.
     environment = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -84,6 +88,8 @@ def serve_ui(folder: StudyFolder, port: int, browser: bool) -> None:
                 str(port),
                 "--workers",
                 "1",
+                "--app-name",
+                study_link.APP,
             ],
             env=os.environ | environment,
             cwd=local_home(folder),
@@ -95,7 +101,7 @@ def serve_ui(folder: StudyFolder, port: int, browser: bool) -> None:
             while server.poll() is None and not _listening(port) and time.time() < give_up:
                 time.sleep(0.2)
             if _listening(port):
-                _announce(f"http://{HOST}:{port}{page}", browser)
+                _announce(f"http://{HOST}:{port}{study_link.PATH}{page}", browser)
                 say("Press Ctrl-C to stop.", stderr=True)
                 server.wait()
             log.seek(0)

@@ -1,6 +1,9 @@
 """A study folder and its exports, as the first release wrote them, open and go on in this one."""
 
 import json
+import os
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -44,6 +47,32 @@ def test_mlflow_loads_the_export(old, monkeypatch):
     model = import_mlflow().pyfunc.load_model(old / "study/export")
     predicted = model.predict(pd.read_csv(old / "topic-test.csv")[["text"]], params={"task": "topic"})
     assert_predicts_as_released(old, "export", "topic", predicted)
+
+
+TWO_EXPORTS = """
+import sys, pandas, pytest
+from mlflow.pyfunc import load_model
+old, new = sys.argv[1:]
+load_model(old)
+assert sys.modules["tunesemble"].__file__.startswith(old)
+with pytest.raises(ValueError, match="newer tunesemble"):
+    load_model(new)
+
+for name in [name for name in sys.modules if name.partition(".")[0] == "tunesemble"]:
+    del sys.modules[name]  # As in a new process.
+_, second = load_model(new), load_model(old)
+assert sys.modules["tunesemble"].__file__.startswith(new)
+rows = pandas.read_csv("topic-test.csv")[["text"]]
+second.predict(rows, params={"task": "topic"}).to_parquet("second.parquet")
+"""
+
+
+def test_one_process_refuses_a_newer_export_after_this_one_and_runs_this_one_after_a_newer(old, finished):
+    script = [sys.executable, "-B", "-c", TWO_EXPORTS, old / "study/export", finished / "export"]
+    environment = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    done = subprocess.run(script, cwd=old, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert_predicts_as_released(old, "export", "topic", pd.read_parquet(old / "second.parquet"))
 
 
 def test_the_export_reads_labels_as_it_did_in_training(old):

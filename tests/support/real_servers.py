@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 
 from tunesemble.search.tune.launch import end_session
 from tunesemble.search.tune.local_ray import make_private_home, private_ray_environment
@@ -98,6 +99,34 @@ class Server:
                     process.kill()
             end_session(self.process.pid)
             self.process.communicate()
+
+
+@contextmanager
+def served(model, folder, **environment):
+    """`mlflow models serve`. Yields a function that posts a request to it."""
+    [port] = free_ports(1)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    server = Server(
+        [
+            sys.executable,
+            "-m",
+            "mlflow",
+            "models",
+            "serve",
+            "-m",
+            model,
+            "--env-manager=local",
+            "--host=127.0.0.1",
+            f"--port={port}",
+        ],
+        os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "PATH": path} | environment,
+        folder / "served.log",
+    )
+    try:
+        server.wait_until(lambda: is_listening("127.0.0.1", port))
+        yield lambda request: requests.post(f"http://127.0.0.1:{port}/invocations", json=request, timeout=120)
+    finally:
+        server.kill()
 
 
 @contextmanager

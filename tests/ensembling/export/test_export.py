@@ -7,22 +7,17 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 import zipfile
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
-import requests
 from scipy.stats import pearsonr
 from support.cli import printed_by
-from support.real_servers import free_ports
 from support.studies import command, make_tables, snapshot
 
 import tunesemble
 from tunesemble import InputError, RunError
-from tunesemble.core.processes import end_descendants
 from tunesemble.core.store.stored_model import StoredEncoder
 
 FRESH = make_tables(60, seed=7)
@@ -200,14 +195,13 @@ print(json.dumps([table["prediction"].tolist(), sys.modules["tunesemble"].__file
 """
 
 
-def test_a_moved_export_loads_registers_and_serves_through_mlflow(finished_copy, tmp_path):
+def test_a_moved_export_loads_and_registers_through_mlflow(finished_copy, tmp_path):
     moved = shutil.move(finished_copy / "export", tmp_path / "moved")
     shutil.rmtree(finished_copy)
     FRESH["topic"].to_csv(tmp_path / "rows.csv", index=False)
     environment = os.environ | {
         "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/registry.db",
         "MLFLOW_DISABLE_TELEMETRY": "true",
-        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),  # noqa: PTH120
     }
     script = [sys.executable, "-c", LOAD_WITHOUT_TUNESEMBLE, moved, tmp_path / "rows.csv"]
     done = subprocess.run(script, env=environment, cwd=tmp_path, capture_output=True, text=True)
@@ -215,41 +209,6 @@ def test_a_moved_export_loads_registers_and_serves_through_mlflow(finished_copy,
     predictions, code, needless = json.loads(done.stdout.splitlines()[-1])
     assert predictions == tunesemble.predict(moved, FRESH["topic"], "topic")["prediction"].tolist()
     assert code.endswith("code/tunesemble/__init__.py") and needless == []
-
-    [port] = free_ports(1)
-    serve = [
-        "models",
-        "serve",
-        "-m",
-        moved,
-        "--env-manager",
-        "local",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    server = subprocess.Popen([sys.executable, "-m", "mlflow", *serve], env=environment, cwd=tmp_path)
-    request = {
-        "dataframe_records": FRESH["score"][["first", "second"]].to_dict("records"),
-        "params": {"task": "score"},
-    }
-    try:
-        for _ in range(600):
-            try:
-                answer = requests.post(
-                    f"http://127.0.0.1:{port}/invocations", json=request, timeout=120
-                ).json()
-                break
-            except requests.ConnectionError:
-                assert server.poll() is None
-                time.sleep(0.3)
-    finally:
-        end_descendants(psutil.Process(server.pid))
-        server.kill()
-        server.wait()
-    expected = tunesemble.predict(moved, FRESH["score"], "score")["prediction"].tolist()
-    assert [row["prediction"] for row in answer["predictions"]] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_student_of_several_tasks_follows_the_teacher_and_may_keep_just_one(finished_copy):

@@ -1,22 +1,25 @@
+import base64
 import csv
 import io
 import json
 import math
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import time
 import uuid
 from html import unescape
-from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
 import pytest
+import typer
 from support import made_up_study as made_up
 from support.made_up_study import add_trials, finish, random_recipes, start, table, task
 
+from tunesemble import cli
 from tunesemble.core.config.dimensions import Choices, Range
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.ownership import rewriting
@@ -45,7 +48,9 @@ class Report:
         self.html = self.storage.read("report.html").decode()
         self.verdicts = self._texts('<p class="verdict [a-z]+">(.*?)</p>')
         self.notices = " ".join(self._texts('<p class="notice">(.*?)</p>'))
-        self.links = [unquote(link) for link in self._texts('href="([^#"][^"]*)"')]
+        links = re.findall('download="(.*?)" href="data:text/csv;base64,(.*?)"', self.html)
+        self.embedded = {unescape(name): base64.b64decode(content) for name, content in links}
+        self.commands = self._texts("<code>(tunesemble .*?)</code>")
 
     def _texts(self, pattern):
         return [unescape(re.sub("<.*?>", "", found)) for found in re.findall(pattern, self.html, re.S)]
@@ -79,7 +84,9 @@ def test_a_real_run_without_its_sealed_rows_or_heavy_libraries(finished_copy):
         "Would more search help?",
         "Where is it wrong?",
     ]
-    assert sorted(report.links) == [f"report/{name}" for name in report.storage.list("report")]
+    assert sorted(report.embedded) == report.storage.list("report")
+    assert report.embedded["scores.csv"] == report.storage.read("report/scores.csv")
+    assert len(pd.read_csv(io.BytesIO(report.embedded["3-score-worst.csv"]))) == 5  # Only those shown.
     assert report.notices == ""
 
     scores = report.table("scores").set_index(["task", "model"])["holdout"]
@@ -137,8 +144,55 @@ def test_tables_of_an_earlier_report_go(tmp_path, no_plots):
     folder = start(tmp_path)
     with rewriting(folder.storage, "report") as draft:
         (draft / "old é.csv").write_text("a\n")
-    assert Report(folder).links == ["report/rows.csv"]
+    assert list(Report(folder).embedded) == ["rows.csv"]
     assert folder.storage.list("report") == ["rows.csv"]
+
+
+def test_commands_run_as_shown(tmp_path, no_plots):
+    folder = add_trials(start(tmp_path / "it's here"), random_recipes(2))
+    shown = Report(folder).commands
+    made_up.freeze(folder)
+    shown += Report(folder).commands
+    assert {shlex.split(line)[1] for line in shown} >= {"export", "ensemble"}
+    for _, verb, *arguments in map(shlex.split, shown):
+        parsed = typer.main.get_command(cli.app).commands[verb].make_context(verb, arguments)
+        assert folder.storage.url() in map(str, parsed.params.values())
+
+
+def test_the_best_single_gets_one_answer_from_the_holdout(bucket, no_plots):
+    folder = add_trials(start(bucket, {"score": task(table([0.5, 1.0, 4.0]))}), random_recipes(4))
+    report = Report(finish(folder, skill=0.5, baseline_skill=5))  # On dev, the ensemble wins clearly.
+    assert "It is clearly worse than the best single on score." in report.verdicts[0]
+    behind = report.table("scores").set_index("model")["behind the ensemble by"]["best single"]
+    answers = set(re.findall(r"(On [\w ]+), the ensemble&#39;s gain .*? is (\S+) .*?: (.*?)\.", report.html))
+    assert answers == {("On the holdout", f"{behind:+.3f}", "a clear loss")}
+    assert "clearly beats the best single" not in report.html
+
+
+def test_a_page_without_rows_has_no_text_or_id_of_any_kind_of_task(bucket, no_plots):
+    tasks = {
+        name: task(
+            table(labels, text=f"secret {name}")
+            .rename_axis("id")
+            .reset_index()
+            .assign(id=lambda rows: "private" + rows["id"].astype(str)),
+            id="id",
+        )
+        for name, labels in {"topic": ["a", "b"], "score": [0.5, 1.0, 4.0]}.items()
+    }
+    folder = finish(add_trials(start(bucket, tasks), random_recipes(2)))
+    whole, bare = (page.render(folder, with_rows)[0].decode() for with_rows in (True, False))
+    for word in ("secret topic", "secret score", "private", "base64"):
+        assert word in whole and word not in bare
+    assert "Classes, weakest first" in bare
+
+
+def test_an_edge_that_later_trials_went_beyond_is_none(bucket):
+    folder = start(bucket, {"score": task(table([0.5, 1.0, 4.0]))})
+    rates = [{"learning_rate": rate} for rate in (1e-4, 9e-4, 5e-3)]
+    for recipes, expected in ((rates[:2], ["learning_rate"]), (rates[2:], [])):
+        add_trials(folder, recipes, lambda recipe: 5 if recipe == rates[1] else 1)
+        assert list(answer_settings.answer(Evidence(folder)).panels[0].blocks[-1].data["setting"]) == expected
 
 
 def test_trust_follows_the_figures(bucket):
@@ -247,7 +301,7 @@ def test_ten_tasks_and_thousands_of_classes(bucket, no_plots):
     assert "and 7 more" in report.verdicts[0]
     assert report.verdicts[5].startswith("It has most left to learn on wide")
     assert len(report.table("10-wide-classes")) == 2000
-    assert len(report.html) < 200_000
+    assert len(report.html) < 350_000
 
 
 @pytest.mark.slow

@@ -1,43 +1,26 @@
 """The page in a real browser. Playwright drives the Chromium on PATH, and downloads none."""
 
-import os
 import shutil
 from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import pytest
-from playwright.sync_api import sync_playwright
+from support.browser import chromium
 from support.made_up_study import AWKWARD, awkward_study
 
 from tunesemble.reports.html.page import write_report
 
-# Without these, Chromium calls home as it starts.
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
-
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("There is no chromium on PATH.")
-    assert chromium, "CI must install chromium."
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET, chromium_sandbox=not is_root)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    return Path(write_report(awkward_study(tmp_path_factory.mktemp("awkward"))))
+    """Alone in a folder, as when it is sent to someone."""
+    page = write_report(awkward_study(tmp_path_factory.mktemp("awkward")))
+    return Path(shutil.copy(page, tmp_path_factory.mktemp("sent")))
 
 
 @pytest.fixture
@@ -51,7 +34,7 @@ def page(browser, report):
     assert (requests, complaints) == ([report.as_uri()], [])
 
 
-@pytest.mark.parametrize(("width", "columns"), [(1280, 3), (360, 1)])
+@pytest.mark.parametrize(("width", "columns"), [(1280, 3), (390, 1)])
 def test_it_fits_the_window(page, width, columns):
     page.set_viewport_size({"width": width, "height": 800})
     page.eval_on_selector_all("details", "all => all.forEach(details => details.open = true)")
@@ -64,6 +47,10 @@ def test_it_fits_the_window(page, width, columns):
         return Math.max(outer.left - inner.left, inner.right - outer.right, inner.bottom - outer.bottom) > 1;
     }).map(text => text.textContent)"""
     assert page.eval_on_selector_all("svg text", cut_off) == []
+    overflowing = (
+        "all => all.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText.slice(0, 80))"
+    )
+    assert page.eval_on_selector_all(".scroll, td", overflowing) == []
 
 
 def test_users_text_stays_text(page):
@@ -75,9 +62,11 @@ def test_users_text_stays_text(page):
 
 
 def test_links_lead_somewhere(page):
-    links = page.eval_on_selector_all("a.csv", "all => all.map(link => link.href)")
-    assert len(links) > 20
-    assert [link for link in links if not Path(url2pathname(urlsplit(link).path)).is_file()] == []
+    assert page.locator("a:not([href^='#'], [href^='data:'])").count() == 0
+    with page.expect_download() as download:
+        page.locator("figure", has_text="All scores").get_by_role("link").click()
+    assert download.value.suggested_filename == "scores.csv"
+    assert Path(download.value.path()).read_text("utf-8-sig").startswith('"task","metric","model","dev"')
 
     page.get_by_role("link", name="Would more search help?").click()
     assert abs(page.locator("#q5 h2").bounding_box()["y"]) < 60

@@ -14,7 +14,10 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from playwright.sync_api import expect
+from support.browser import chromium
 from support.faults import (
     CPU,
     Running,
@@ -26,7 +29,7 @@ from support.faults import (
     search_without_ray,
     wait_for,
 )
-from support.real_servers import free_ports
+from support.real_servers import free_ports, served
 from support.studies import write_study
 
 import tunesemble
@@ -36,7 +39,7 @@ from tunesemble.core.store.lease import Lease
 from tunesemble.core.store.records import Outcome
 from tunesemble.core.training.trial import run_trial
 from tunesemble.reports.tracking import tracker as tracking
-from tunesemble.reports.tracking.tracker import Tracker
+from tunesemble.reports.tracking.tracker import Tracker, import_mlflow, tracking_uri
 
 # The first two would be the same key once MLflow's forbidden characters are gone.
 NAMES = {"topic": "a/b.c (é)", "match": "a@b%c (é)", "score": "score"}
@@ -50,7 +53,7 @@ def catch_up(folder):
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory, encoder):
-    search = {"trials": 3, "recipes": [{}, {"learning_rate": 1e30}]}
+    search = {"trials": 3, "recipes": [{}, {"learning_rate": 1e30}, {"smart.lambda": 1.0}]}
     folder = tmp_path_factory.mktemp("mlflow")
     path = write_study(
         folder, encoder, rows=120, name="it's 100% odd/ish", recipe={"epochs": 1}, search=search
@@ -118,6 +121,75 @@ def test_locations_follow_a_moved_folder_dropped_weights_and_a_newer_export(move
     assert_recorded_once(moved)
     exports = [model.tags["location"] for name, model in read_record(moved)[2].items() if "ensemble" in name]
     assert sorted(exports) == [moved.storage.url("export"), "replaced by a later export"]
+
+
+def test_leaders_members_and_settings_that_are_off_are_marked(moved):
+    def marks():
+        _, runs, models = read_record(moved)
+        tasks = moved.storage.read_json("summary.json")["tasks"]
+        members = {name for task in tasks.values() for name in task["weights"]}
+        assert {name for name, model in models.items() if "ensemble_weight" in model.tags} == members
+        tagged = {name for name, run in runs.items() if "ensemble_weight" in run.data.tags}
+        assert tagged == {name[:10] for name in members}
+        for name, weight in tasks["score"]["weights"].items():
+            assert f"score {weight:.0%}" in models[name].tags["ensemble_weight"]
+        return runs
+
+    runs = marks()
+    for task, key in zip(moved.tasks, KEYS, strict=True):
+        best = max(moved.checkpoints().values(), key=lambda checkpoint: checkpoint.scores.get(task, -1))
+        leaders = [name for name, run in runs.items() if key in run.data.tags.get("leader", "").split(", ")]
+        assert leaders == [best.name[:10]]
+    off, on = (runs[f"trial-000{number}"].data.params for number in (0, 2))
+    assert (off["smart.epsilon"], off["loss_scaling"]) == ("0.0", "off")
+    assert float(on["smart.epsilon"]) == moved.trial(2).spec.recipe.smart.epsilon > 0
+    tunesemble.ensemble(moved.storage.url(), max_members=1)
+    tunesemble.export(moved.storage.url())
+    marks()
+
+
+ROWS = pd.DataFrame({"first": ["good w1", "good w2"], "second": ["good good w3", "w4"]})
+
+
+@pytest.fixture
+def registry(monkeypatch, tmp_path):
+    """MLflow as a user's script has it. It returns what a registered model predicts for ROWS."""
+    monkeypatch.syspath_prepend(tmp_path)  # Only so that MLflow's own change to the path is undone.
+
+    def predict(uri, name, register=None):
+        with monkeypatch.context() as patch:
+            patch.setenv("MLFLOW_TRACKING_URI", uri)
+            if register:
+                import_mlflow().register_model(register.model_uri, name)
+            model = import_mlflow().pyfunc.load_model(f"models:/{name}/1", suppress_warnings=True)
+        return model.predict(ROWS, params={"task": "score"})["prediction"].tolist()
+
+    return predict
+
+
+def exports(folder, uri=None):
+    return [model for name, model in read_record(folder, uri)[2].items() if name.startswith("ensemble")]
+
+
+def test_a_registered_model_takes_no_space_and_outlives_a_move_and_later_exports(moved, registry, tmp_path):
+    def weights(root):
+        return {file.stat().st_ino for file in Path(root).rglob("*.safetensors")}
+
+    catch_up(moved)
+    expected = tunesemble.predict(moved.storage.url(), ROWS, "score")["prediction"].tolist()
+    first = weights(moved.storage.url("export"))
+    assert weights(moved.storage.url("mlflow-artifacts")) == first
+    assert registry(tracking_uri(moved), "ours", register=exports(moved)[0]) == expected
+
+    root = Path(moved.storage.url()).rename(tmp_path / "else where%20")
+    for settings in ({"max_members": 1}, {"combiner": "average"}):
+        tunesemble.ensemble(root, **settings)
+        tunesemble.export(root)
+    folder = StudyFolder(root)
+    assert len(exports(folder)) == 3
+    assert weights(root / "mlflow-artifacts") == first | weights(root / "export")  # The second's are gone.
+    assert tunesemble.predict(root, ROWS, "score")["prediction"].tolist() != expected
+    assert registry(tracking_uri(folder), "ours") == expected
 
 
 def test_a_database_that_is_deleted_cut_short_or_damaged_is_rebuilt(moved, capsys):
@@ -252,6 +324,7 @@ def ui(recorded, tmp_path_factory):
     copy = shutil.copytree(recorded.storage.url(), tmp_path_factory.mktemp("ui") / "a b%")
     with Running("ui", copy, "--port", free_ports(1)[0]) as running:
         running.link = running.until(lambda: re.search(r"(http://127.0.0.1:\d+)/\S+\n", running.output))
+        running.folder = copy
         yield running
         running.send(signal.SIGINT)
         running.ends(130)
@@ -269,6 +342,90 @@ def test_ui_serves_on_loopback_and_links_to_a_view_of_this_studys_trials(ui, rec
     assert view["columnOrder"][:4] == [*(f"metrics.`best/{key}`" for key in KEYS), "tags.`state`"]
     with pytest.raises(InputError, match="in use"):
         tunesemble.ui(recorded.storage.url(), port=int(server.rpartition(":")[2]))
+
+
+def test_a_server_gets_the_model_and_a_report_but_no_text(moved, ui, registry, tmp_path):
+    manifest, server = moved.storage.read_json("study.json"), ui.link[1]
+    manifest["study"]["tracking"] = {"uri": server, "upload": False}
+    manifest["study"]["name"], manifest["id"] = "remote", "f" * 32
+    moved.storage.write_json("study.json", manifest)
+    moved.storage.write("export/NOTES.md", b"mine")
+    catch_up(folder := StudyFolder(moved.storage.url()))
+    client, runs, _ = read_record(folder, server)
+    (model,), run = exports(folder, server), runs["study remote"].info.run_id
+    assert model.artifact_location.startswith("mlflow-artifacts:")
+    assert client.list_logged_model_artifacts(model.model_id) == client.list_artifacts(run) == []
+
+    manifest["study"]["tracking"]["upload"] = True
+    moved.storage.write_json("study.json", manifest)
+    catch_up(StudyFolder(moved.storage.url()))
+    expected = tunesemble.predict(moved.storage.url(), ROWS, "score")["prediction"].tolist()
+    assert registry(server, "remote", register=model) == expected
+    stored = {
+        file.name: file.read_bytes() for file in (ui.folder / "mlartifacts").rglob("*") if file.is_file()
+    }
+    assert b"How good is the model?" in stored["report.html"] and "NOTES.md" not in stored
+    texts = [text.encode() for task in folder.tasks for text in folder.examples(task, "dev")["text_a"]]
+    assert any(text in moved.storage.read("report.html") for text in texts)
+    assert not any(text in content for content in stored.values() for text in texts)
+
+    with served("models:/remote/1", tmp_path, MLFLOW_TRACKING_URI=server) as ask:
+        records = ROWS.to_dict("records")
+        answer = ask({"dataframe_records": records, "params": {"task": "score"}}).json()
+        assert [row["prediction"] for row in answer["predictions"]] == pytest.approx(expected, abs=1e-4)
+        for task, cause in {
+            "scroe": "Did you mean 'score'?",
+            NAMES["topic"]: "needs the column 'text'",
+        }.items():
+            refusal = ask({"dataframe_records": records, "params": {"task": task}})
+            assert refusal.status_code == 400 and cause in refusal.json()["message"]
+
+
+def test_the_ui_in_a_browser(ui, recorded):
+    link, server = ui.link[0].strip(), ui.link[1]
+    outside = []
+    expect.set_options(timeout=60_000)
+    with chromium() as browser:
+        context = browser.new_context(viewport={"width": 2600, "height": 900})
+        context.set_default_timeout(60_000)
+        elsewhere = re.compile(f"^(?!(blob:)?{re.escape(server)}/)")
+        context.route(elsewhere, lambda route: (outside.append(route.request.url), route.abort()))
+        page = context.new_page()
+
+        def has_its_columns():
+            settings = ("smart.lambda", "smart.epsilon", "bregman.ratio", "loss_scaling")
+            for column in ("best/score", "leader", "ensemble_weight", *settings):
+                expect(page.locator(".ag-header-cell", has_text=column).first).to_be_visible()
+
+        page.goto(link)
+        has_its_columns()
+        page.get_by_role("link", name="trial-0002", exact=True).click()
+        expect(page.locator(".ag-header-cell", has_text="leader")).to_have_count(0)
+        expect(page.get_by_text("Pruned (at 50% of its steps)").first).to_be_visible()
+        page.go_back()
+        has_its_columns()
+        page.reload()
+        has_its_columns()
+
+        page.goto(f"{page.url}&compareRunsMode=CHART")
+        epsilon = page.locator(".parcoords .dimension", has_text="smart.eps").first
+        expect(epsilon).to_be_attached()
+        ticks = [float(tick) for tick in epsilon.locator(".tick text").all_text_contents()]
+        assert min(ticks) == 0 < max(ticks) <= recorded.trial(2).spec.recipe.smart.epsilon
+
+        page.go_back()
+        page.get_by_role("link", name=f"study {recorded.study.name}").click()
+        page.goto(f"{server}/{page.get_by_role('link', name='report.html').first.get_attribute('href')}")
+        expect(page.frame_locator("iframe").locator("#q1 h2")).to_contain_text("How good is the model?")
+
+        # On a server of the user's own there is only MLflow's shared view, which one press keeps.
+        page.evaluate("localStorage.clear()")
+        page.goto(link.replace("/study#", "/#"))
+        page.get_by_role("button", name="Override saved view").click()
+        page.wait_for_url(lambda url: "viewStateShareKey" not in url)
+        page.reload()
+        has_its_columns()
+    assert outside == []
 
 
 @contextmanager
