@@ -19,7 +19,7 @@ from tunesemble.reports.terminal import number
 BLUE, GREY, ORANGE, INK = "#2563b0", "#9aa5b4", "#d9730d", "#4a5565"
 STATE_COLOURS = {"complete": BLUE, "pruned": GREY, "unfinished": GREY, "failed": GREY}
 SPLIT_COLOURS = {"dev": GREY, "holdout": BLUE}
-MOST_LABEL_CHARS, MOST_CHARS_ACROSS, MOST_WRAPPED_LABELS = 18, 36, 6
+MOST_LABEL_CHARS, MOST_CHARS_ACROSS = 18, 36
 MOST_POINTS, MOST_CURVES = 1000, 60
 
 STYLE = {
@@ -64,16 +64,6 @@ def _thinned(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _label_rows(axes: Axes, labels: list[str]) -> None:
-    # Encoders' names and paths differ at their ends. A phrase may take two lines, if there is room.
-    lines = [textwrap.wrap(label, MOST_LABEL_CHARS) for label in labels]
-    labels = [
-        label
-        if len(label) <= MOST_LABEL_CHARS
-        else "\n".join(wrapped)
-        if len(wrapped) == 2 and len(labels) <= MOST_WRAPPED_LABELS
-        else f"…{label[1 - MOST_LABEL_CHARS :]}"
-        for label, wrapped in zip(labels, lines, strict=True)
-    ]
     left = min(0.08 + 0.02 * max(map(len, labels)), 0.44)
     axes.set_position((left, 0.19, 0.96 - left, 0.77))
     axes.set_yticks(range(len(labels)), labels)
@@ -97,7 +87,7 @@ def draw_intervals(axes: Axes, rows: pd.DataFrame, label: str) -> None:
         axes.plot([row["score" + LOW], row["score" + HIGH]], [place, place], color=colour, lw=2.5, alpha=0.6)
         axes.plot(row["score"], place, "o", color=colour, markersize=8)
         axes.text(row["score"], place - 0.17, number(row["score"]), ha="center")
-    _label_rows(axes, rows["model"].tolist())
+    _label_rows(axes, [textwrap.fill(model, MOST_LABEL_CHARS) for model in rows["model"]])
     axes.set_xlabel(label)
     axes.margins(x=0.1)
 
@@ -137,7 +127,10 @@ def draw_choice_slice(axes: Axes, rows: pd.DataFrame) -> None:
         axes.set(xlim=(-0.5, len(labels) - 0.5), ylabel="dev score")
     else:
         _slice_dots(axes, rows, "dev", "place")
-        _label_rows(axes, list(labels))
+        # Encoders' names and paths differ at their ends.
+        _label_rows(
+            axes, [s if len(s) <= MOST_LABEL_CHARS else f"…{s[1 - MOST_LABEL_CHARS :]}" for s in labels]
+        )
         axes.set_xlabel("dev score")
 
 

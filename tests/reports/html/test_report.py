@@ -180,7 +180,7 @@ def test_a_page_without_rows_has_no_text_or_id_of_any_kind_of_task(bucket, no_pl
         )
         for name, labels in {"topic": ["a", "b"], "score": [0.5, 1.0, 4.0]}.items()
     }
-    folder = finish(add_trials(start(bucket, tasks), random_recipes(2)))
+    folder = finish(add_trials(start(bucket, tasks), random_recipes(2), lambda _: 0.5))
     whole, bare = (page.render(folder, with_rows)[0].decode() for with_rows in (True, False))
     for word in ("secret topic", "secret score", "private", "base64"):
         assert word in whole and word not in bare
