@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +36,7 @@ from tunesemble.search.job_record import update_job_record
 from tunesemble.search.retention import enforce_budget
 from tunesemble.search.shortlist import shortlist
 from tunesemble.search.space import Space
-from tunesemble.search.tune.launch import run_search
+from tunesemble.search.tune.launch import Driver, run_search
 from tunesemble.stages import export_and_score
 
 
@@ -156,7 +156,7 @@ def train_one(plan: Plan) -> dict[str, Any]:
 
 
 def _fit_first_heads(folder: StudyFolder, space: Space, budget_end: float) -> None:
-    """Here and with every core, so that there is a model to export before Ray would even have started."""
+    """Here and with every core, so that there is a model to export before a worker could have started."""
     from tunesemble.search.proposer import Proposer
 
     proposal = None if folder.trials() or cluster_address() else Proposer(space).next([])
@@ -180,8 +180,14 @@ def _searched(plan: Plan) -> Iterator[StudyFolder]:
     from tunesemble.search.proposer import has_work, resumable
 
     space = plan.space
-    with plan.opened(space.encoders(), searching=True) as (folder, lease), Tracker(folder) as tracker:
+    with (
+        plan.opened(space.encoders(), searching=True) as (folder, lease),
+        Tracker(folder) as tracker,
+        ExitStack() as ray,
+    ):
         budget_end = plan.started + (plan.study.search.time or math.inf) - lease.spent_before
+        # Ray starts while the first heads are fitted.
+        driver = ray.enter_context(Driver()) if has_work(folder, space, budget_end) else None
         _fit_first_heads(folder, space, budget_end)
         folder, space = plan.with_larger_encoders(folder)
         for note in inheritance_notes(space):
@@ -192,11 +198,12 @@ def _searched(plan: Plan) -> Iterator[StudyFolder]:
             def watch() -> None:
                 lease.confirm()
                 update_job_record(progress=progress.update())
-                tracker.start()  # Only now, so that MLflow is imported while Ray is starting.
+                tracker.start()  # Only now, so that importing MLflow delays no trial.
                 enforce_budget(folder, lambda: needed_checkpoints(folder))
 
             if has_work(folder, space, budget_end):
-                run_search(folder, budget_end, watch)
+                run_search(folder, budget_end, watch, driver)
+            ray.close()
             watch()
         if paused := list(map(folder.trial, resumable(folder.trials()))):
             stops = ", ".join(f"trial {trial.number} at {trial.progress:.0%}" for trial in paused)

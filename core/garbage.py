@@ -4,7 +4,12 @@ Importing torch, pandas and MLflow makes a million objects that never die. By de
 them again and again during the imports, which takes over a second.
 """
 
+import atexit
 import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 # New objects between two collections; Python's default is 2,000.
@@ -23,3 +28,26 @@ def freeze_imports() -> None:
     Only for a process that ends by being killed: at an orderly exit, Triton reports them as leaks.
     """
     gc.freeze()
+
+
+@contextmanager
+def quick_exit() -> Iterator[None]:
+    """After a `sys.exit` inside, threads and exit handlers finish as usual, but those objects are not freed.
+
+    Freeing them one by one takes two seconds.
+    """
+    status = None
+
+    def end() -> None:
+        with suppress(OSError):  # Python reports output that could not be written.
+            if isinstance(status, int):
+                for stream in filter(None, (sys.stdout, sys.stderr)):
+                    stream.flush()
+                os._exit(status)
+
+    atexit.register(end)  # The first handler runs last.
+    try:
+        yield
+    except SystemExit as ending:
+        status = ending.code or 0
+        raise

@@ -1,5 +1,6 @@
 """The process that talks to Ray for `launch`. A search's results reach it through the study folder."""
 
+import json
 import os
 import shutil
 import sys
@@ -9,10 +10,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 from unittest.mock import DEFAULT, patch
 
 import ray
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 
 from tunesemble.core.errors import InputError, RunError
 from tunesemble.core.store.folder import StudyFolder
@@ -25,7 +28,7 @@ from tunesemble.search.cluster.placement import Node, largest_batches, place
 from tunesemble.search.cluster_use import cluster_address
 from tunesemble.search.space import Space
 from tunesemble.search.tune.launch import NOTES, RAY_STARTING, VERDICT, end_session
-from tunesemble.search.tune.local_ray import private_home
+from tunesemble.search.tune.local_ray import REAL_HOME, prepare_worker, private_home
 from tunesemble.search.tune.tuning import run_tune
 
 # `ray.init` has no option to leave out the autoscaler, the log forwarder and the dashboard's server. A search
@@ -63,12 +66,14 @@ def _start_local_ray(scratch: Path) -> Node:
         # With `create`, a Ray that has renamed one of them only starts more slowly.
         patch.multiple("ray._private.node.Node", create=True, **UNUSED_SERVICES),
     ):
+        # Not through `runtime_env`, with which each worker would start Python and import Ray twice.
+        os.environ[WORKER_PROCESS_SETUP_HOOK_ENV_VAR] = f"{prepare_worker.__module__}.prepare_worker"
+        os.environ[REAL_HOME] = real_home
         ray.init(
             address="local",
             num_gpus=1 if apple else None,
             include_dashboard=False,
             object_store_memory=80 * 2**20,  # The least allowed. All data goes through the study folder.
-            runtime_env={"env_vars": {"HOME": real_home}},
             _temp_dir=str(scratch),
         )
         [node] = live_nodes()
@@ -80,12 +85,14 @@ def _start_local_ray(scratch: Path) -> Node:
     return replace(node, gpus=min(node.gpus, len(cards)), gpu_memory=min(cards, default=None))
 
 
-def drive(folder: StudyFolder, budget_end: float, scratch: Path) -> None:
+def drive(folder: StudyFolder, budget_end: float, scratch: Path, local: Node | None) -> None:
+    """On the `local` Ray, or else on the cluster."""
     space, tell = Space.of_folder(folder), partial(_tell, scratch)
-    if address := cluster_address():
+    if local is None:
         # An unfinished trial may be from before the study changed encoders.
         sources = encoder_sources(folder, [trial for trial in folder.trials() if not trial.outcome])
-        join_cluster(address, folder, sources | {encoder.source for encoder in space.encoders()}, scratch)
+        sources |= {encoder.source for encoder in space.encoders()}
+        join_cluster(str(cluster_address()), folder, sources, scratch)
         placement = place_on_cluster(folder, space, tell)
         threading.Thread(
             target=lambda: _end(
@@ -94,12 +101,12 @@ def drive(folder: StudyFolder, budget_end: float, scratch: Path) -> None:
             daemon=True,
         ).start()
     else:
-        nodes = [_start_local_ray(scratch)]
+        nodes = [local]
         batches = largest_batches(folder, space.sample_specs)
         placement = place(folder.study.resources, nodes, space.sample_specs, space.planned_trials(), batches)
         # Tune would otherwise start one worker after another, at some seconds each.
         os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(placement.slots)
-    run_tune(folder, space, placement, bool(address), budget_end, str(scratch))
+    run_tune(folder, space, placement, local is None, budget_end, str(scratch))
 
 
 def _tell(scratch: Path, note: Note) -> None:
@@ -114,23 +121,27 @@ def _end(scratch: Path, verdict: Verdict) -> None:
     os._exit(0)
 
 
-def _end_with_parent(scratch: Path) -> None:
+def _listen_to_parent(scratch: Path, orders: SimpleQueue[bytes]) -> None:
     """The parent holds our standard input open, so it closes however the parent ends."""
-    while os.read(0, 1):
-        pass
+    # Unbuffered, since Python cannot exit while a thread holds the lock of `sys.stdin`.
+    with open(0, "rb", buffering=0, closefd=False) as lines:
+        for line in lines:
+            orders.put(line)
     end_session(os.getpid())
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)
 
 
 def main() -> None:
-    location, scratch, work, argument = sys.argv[1], Path(sys.argv[2]), sys.argv[3], sys.argv[4]
-    threading.Thread(target=_end_with_parent, args=[scratch], daemon=True).start()
+    scratch, orders = Path(sys.argv[1]), SimpleQueue[bytes]()
+    threading.Thread(target=_listen_to_parent, args=[scratch, orders], daemon=True).start()
     verdict = Verdict()
     try:
+        local = None if cluster_address() else _start_local_ray(scratch)
+        location, work, argument = json.loads(orders.get())
         folder = StudyFolder(location).with_plugins(trusted=True)  # The parent has run them.
         if work == "search":
-            drive(folder, float(argument), scratch)
+            drive(folder, float(argument), scratch, local)
         else:
             stage, tell = Stage.model_validate_json(argument), partial(_tell, scratch)
             verdict = run_stage(str(cluster_address()), folder, stage, scratch, tell)

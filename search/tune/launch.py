@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
@@ -63,11 +63,67 @@ def _is_live_member(process: psutil.Process, leader: int) -> bool:
     return False
 
 
-def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]) -> None:
-    """Calls `watch` every second. However this ends, the trials and our own Ray have ended too."""
+class Driver:
+    """The child process. It starts Ray at once, and then waits for its work.
+
+    However the block ends, the trials and our own Ray have ended too.
+    """
+
+    def __init__(self) -> None:
+        parent = tempfile.gettempdir()
+        self.scratch = Path(
+            tempfile.mkdtemp(prefix="ts-", dir=parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp")
+        )
+        self.log, self.notes = self.scratch / "driver.log", (self.scratch / NOTES).open("w+")
+        private = {} if cluster_address() else private_ray_environment()
+        with self.log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "tunesemble.search.tune.driver", str(self.scratch)],
+                bufsize=0,
+                env=os.environ | TUNE_ENVIRONMENT | private,
+                # Ray puts this on every worker's import path, so not the user's own folder.
+                cwd=self.scratch,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C reaches only us.
+            )
+        self.has_ended = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.has_ended:  # By now its number could be another process's.
+            end_session(self.process.pid)
+            self.process.communicate()
+            self.notes.close()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.has_ended = True
+
+    def run(self, folder: StudyFolder, work: list[str], watch: Callable[[], None]) -> Verdict:
+        assert self.process.stdin
+        with self:
+            with suppress(BrokenPipeError):  # The verdict says why it has ended already.
+                self.process.stdin.write(f"{json.dumps([folder.storage.url(), *work])}\n".encode())
+            while self.process.returncode is None:
+                watch()
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(WATCH_SECONDS)
+                for note in map(Note.model_validate_json, self.notes.readlines()):
+                    print(note.text, file=sys.stderr, flush=True)
+                    if note.accepts_job:
+                        update_job_record(accepted=True)
+            return _verdict(self.scratch, self.log, self.process.returncode)
+
+
+def run_search(
+    folder: StudyFolder, budget_end: float, watch: Callable[[], None], started: Driver | None = None
+) -> None:
+    """Calls `watch` every second. The first attempt uses the driver that has been `started` ahead, if any."""
     for attempt in range(1, START_ATTEMPTS + 1):
         try:
-            _run_driver(folder, ["search", str(budget_end)], watch)
+            (started or Driver()).run(folder, ["search", str(budget_end)], watch)
             return
         except _RayDidNotStart as cause:
             if attempt == START_ATTEMPTS:
@@ -76,6 +132,7 @@ def run_search(folder: StudyFolder, budget_end: float, watch: Callable[[], None]
                     f"memory; run again when it is quieter, and nothing is lost. The last cause: {cause}"
                 ) from None
             print("Ray did not start, as can happen on a busy machine. Trying again.", file=sys.stderr)
+            started = None
 
 
 def with_a_gpu(function: Callable[..., Any], folder: StudyFolder, *arguments: Any) -> Any:
@@ -88,48 +145,9 @@ def with_a_gpu(function: Callable[..., Any], folder: StudyFolder, *arguments: An
 
     if trains_on_cluster_gpus(folder, folder.trials()) and best_device().type == "cpu":
         stage = Stage(function=f"{function.__module__}:{function.__name__}", arguments=list(arguments))
-        if result := _run_driver(folder, ["stage", stage.model_dump_json()], lambda: None).result:
+        if result := Driver().run(folder, ["stage", stage.model_dump_json()], lambda: None).result:
             return json.loads(result)
     return function(folder, *arguments)
-
-
-def _run_driver(folder: StudyFolder, work: list[str], watch: Callable[[], None]) -> Verdict:
-    parent = tempfile.gettempdir()
-    scratch = Path(tempfile.mkdtemp(prefix="ts-", dir=parent if len(parent) <= LONGEST_TEMP_PATH else "/tmp"))
-    log, notes = scratch / "driver.log", (scratch / NOTES).open("w+")
-    private = {} if cluster_address() else private_ray_environment()
-    with log.open("wb") as output:
-        driver = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "tunesemble.search.tune.driver",
-                folder.storage.url(),
-                str(scratch),
-                *work,
-            ],
-            env=os.environ | TUNE_ENVIRONMENT | private,
-            cwd=scratch,  # Ray puts this on every worker's import path, so not the user's own folder.
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # Ctrl-C reaches only us.
-        )
-    try:
-        while driver.returncode is None:
-            watch()
-            with suppress(subprocess.TimeoutExpired):
-                driver.wait(WATCH_SECONDS)
-            for note in map(Note.model_validate_json, notes.readlines()):
-                print(note.text, file=sys.stderr, flush=True)
-                if note.accepts_job:
-                    update_job_record(accepted=True)
-        return _verdict(scratch, log, driver.returncode)
-    finally:
-        end_session(driver.pid)
-        driver.communicate()
-        notes.close()
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _verdict(scratch: Path, log: Path, status: int) -> Verdict:

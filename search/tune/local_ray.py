@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunesemble.core.garbage import collect_rarely
+
+REAL_HOME = "TUNESEMBLE_REAL_HOME"
+
 
 def private_ray_environment() -> dict[str, str]:
     """To be set before Ray is imported. Never on a real cluster, whose nodes must reach each other."""
@@ -18,7 +22,7 @@ def private_ray_environment() -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        # Workers started in advance lack the trials' environment, so none of them would ever be used.
+        # Ray would start a worker for every core, of which a search uses a few.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_enable_metrics_collection": "0",
@@ -47,3 +51,9 @@ def private_home(folder: Path) -> Iterator[str]:
         yield real
     finally:
         os.environ["HOME"] = real
+
+
+def prepare_worker() -> None:
+    """Ray calls this in each new worker, before anything of the trial's is imported."""
+    os.environ["HOME"] = os.environ[REAL_HOME]
+    collect_rarely()

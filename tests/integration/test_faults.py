@@ -64,7 +64,7 @@ def test_a_study_ends_the_same_after_every_fault(tmp_path, encoder):
     ordeal = Ordeal(study, out := tmp_path / "out")
 
     with ordeal.start() as run:  # SIGTERM while Ray is starting.
-        run.until(lambda: run.find("gcs_server"))
+        run.until(lambda: ordeal.records() and run.find("gcs_server"))
         run.send(signal.SIGTERM)
         run.ends(130)
 

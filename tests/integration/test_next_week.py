@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -189,6 +190,7 @@ def test_what_cannot_be_followed_is_refused_before_anything_is_written(first, en
 def test_the_example_runs(encoder, tmp_path, monkeypatch, capsys):
     example = Path(__file__).parents[2] / "examples" / "next_week.py"
     monkeypatch.setenv(ENCODER_PATHS, json.dumps({runpy.run_path(example)["ENCODER"]: str(encoder)}))
+    monkeypatch.setattr("tunesemble.pipeline.Driver", nullcontext)
     monkeypatch.setattr("tunesemble.pipeline.run_search", lambda folder, *_, **__: search_without_ray(folder))
     monkeypatch.chdir(tmp_path)
     runpy.run_path(example, run_name="__main__")
