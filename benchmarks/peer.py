@@ -1,8 +1,9 @@
 """The stock way to train the same models: transformers, written as well as we can.
 
-Tuned, it has bfloat16 where the hardware does (elsewhere that would slow it), SDPA, fused AdamW, text
-tokenised once and length-grouped batches, in a bare loop without the Trainer's overhead. It reads a
-tunesemble recipe, so that both sides run the same experiment.
+Tuned, it has bfloat16 where the hardware does (elsewhere that would slow it), SDPA, fused AdamW and text
+tokenised once, in a bare loop without the Trainer's overhead. It reads a tunesemble recipe, so that both
+sides run the same experiment. Length-grouped batches are quicker and random ones may learn more, so the
+benchmarks try both and compare with the better.
 """
 
 import copy
@@ -102,9 +103,9 @@ class PeerModel(nn.Module):
         span = SCALINGS[self.spec.recipe.loss_scaling](torch.zeros(()), task.low, task.high)[1]
         return task.low, (task.high - task.low) / span
 
-    def loss(self, place: int, output: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, place: int, output: Tensor, labels: Tensor, class_weights: Tensor | None) -> Tensor:
         if self.spec.tasks[place].classes:
-            return F.cross_entropy(output, labels)
+            return F.cross_entropy(output, labels, class_weights, reduction="sum") / len(labels)
         offset, factor = self.label_scale(self.spec.tasks[place])
         return F.mse_loss(output, (labels.float() - offset) / factor)
 
@@ -158,7 +159,17 @@ class PeerTrainer:
             self.optimiser, int(recipe.warmup * len(self.plan)), len(self.plan)
         )
         self.batches = [self._batches(lengths_of(sides)) for sides, _ in data]
+        self.class_weights = [
+            self._balancing(task, labels) for task, (_, labels) in zip(spec.tasks, data, strict=True)
+        ]
         self.steps_done = 0
+        self.seeds, self.step_seed = np.random.default_rng(recipe.seed), 0
+
+    def _balancing(self, task: Task, labels: np.ndarray) -> Tensor | None:
+        if not task.classes or self.recipe.class_weights != "balanced":
+            return None
+        counts = np.bincount(labels, minlength=len(task.classes)).clip(1)
+        return torch.tensor(counts.mean() / counts, dtype=torch.float32, device=self.device)
 
     def _batches(self, lengths: np.ndarray) -> Iterator[np.ndarray]:
         size = self.recipe.batch_size
@@ -179,17 +190,28 @@ class PeerTrainer:
         place, recipe = self.plan[self.steps_done], self.recipe
         (sides, labels), rows = self.data[place], next(self.batches[place])
         batch = collate(sides, rows, self.device)
+        self.step_seed = int(self.seeds.integers(2**32))
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.setup.half):
-            output = self.model(place, batch)
+            output = self._output(self.model, place, batch)
             loss = self.model.loss(
-                place, output, torch.from_numpy(labels[rows]).to(self.device, non_blocking=True)
+                place,
+                output,
+                torch.from_numpy(labels[rows]).to(self.device, non_blocking=True),
+                self.class_weights[place],
             )
             if recipe.smart.strength:
                 loss = loss + recipe.smart.strength * self._smoothness(place, batch, output)
             if self.teacher:
-                loss = loss + recipe.bregman.ratio * divergence(output, self.teacher(place, batch))
-        (loss * recipe.task_weights[self.model.spec.tasks[place].name]).backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip, foreach=True)
+                loss = loss + recipe.bregman.ratio * divergence(
+                    output, self._output(self.teacher, place, batch)
+                )
+        loss.backward()
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        # The task's weight applies after clipping, which would otherwise undo it. One pass does both.
+        factor = recipe.task_weights[self.model.spec.tasks[place].name] if len(self.data) > 1 else 1.0
+        if recipe.clip:
+            factor = factor / (nn.utils.get_total_norm(gradients, foreach=True) / recipe.clip).clamp(min=1)
+        torch._foreach_mul_(gradients, factor)
         self.optimiser.step()
         self.optimiser.zero_grad()
         self.schedule.step()
@@ -201,16 +223,27 @@ class PeerTrainer:
         self.steps_done += 1
         return len(rows)
 
+    def _output(
+        self, model: PeerModel, place: int, batch: dict[str, Tensor], embedded: Tensor | None = None
+    ) -> Tensor:
+        """Every pass of a step draws the same dropout masks, or SMART and Bregman would measure dropout."""
+        is_cpu = self.device.type == "cpu"
+        (torch.default_generator if is_cpu else torch.get_device_module(self.device)).manual_seed(
+            self.step_seed
+        )
+        return model(place, batch, embedded)
+
     def _smoothness(self, place: int, batch: dict[str, Tensor], output: Tensor) -> Tensor:
         epsilon = self.recipe.smart.epsilon
         embedded = self.model.encoder.get_input_embeddings()(batch["input_ids"])
         shift = torch.empty_like(embedded).uniform_(-epsilon / 10, epsilon / 10).requires_grad_()
         (ascent,) = torch.autograd.grad(
-            divergence(self.model(place, batch, embedded.detach() + shift), output.detach()), shift
+            divergence(self._output(self.model, place, batch, embedded.detach() + shift), output.detach()),
+            shift,
         )
         direction = ascent / ascent.abs().amax(-1, keepdim=True).clamp(min=1e-30)
         shift = (shift.detach() + epsilon * direction).clamp(-epsilon, epsilon)
-        return divergence(self.model(place, batch, embedded + shift), output)
+        return divergence(self._output(self.model, place, batch, embedded + shift), output)
 
     def for_serving(self) -> PeerModel:
         """Weights cast once, which is faster than autocast."""

@@ -34,6 +34,7 @@ from tunesemble.search.space import Space
 from tunesemble.search.tune.local_ray import private_home
 
 # Tune takes one objective, and trials differ in their tasks. Knowing typical scores makes them comparable.
+# A study of one task needs none.
 TYPICAL = {"sst": 0.42, "quora": 0.77, "sts": 0.79}
 
 
@@ -51,13 +52,13 @@ def define_space(space: Space, trial: optuna.Trial) -> None:
     space.draw(suggest)
 
 
-def train(config: dict[str, Any], space: Space, data: dict, out: Path, seed: int) -> None:
+def train(config: dict[str, Any], space: Space, data: dict, out: Path, seed: int, setup: peer.Setup) -> None:
     torch.set_num_threads(1)
     values = {key: json.loads(value) if key == "tasks" else value for key, value in config.items()}
     name = tune.get_context().get_trial_id()
     spec = space.spec(values | {"seed": (seed + int(name, 16)) % 2**32})
     splits = [data[task.name, spec.recipe.pairs] for task in spec.tasks]
-    trainer = peer.PeerTrainer(spec, [split["train"] for split in splits], torch.device("cpu"))
+    trainer = peer.PeerTrainer(spec, [split["train"] for split in splits], torch.device("cpu"), setup)
     rungs = space.study.search.checkpoints
     for rung in range(1, rungs + 1):
         while trainer.steps_done < math.ceil(len(trainer.plan) * rung / rungs):
@@ -66,7 +67,9 @@ def train(config: dict[str, Any], space: Space, data: dict, out: Path, seed: int
         for place, (task, split) in enumerate(zip(spec.tasks, splits, strict=True)):
             sides, labels = split["dev"]
             predictions[task.name] = model.predict(place, sides)
-            gaps.append(METRICS[task.metric].score(predictions[task.name], labels) - TYPICAL[task.name])
+            gaps.append(
+                METRICS[task.metric].score(predictions[task.name], labels) - TYPICAL.get(task.name, 0)
+            )
         save_file(model.state_dict(), out / f"{name}-{rung}.safetensors")
         np.savez(out / f"{name}-{rung}.npz", **predictions)
         (out / f"{name}-{rung}.json").write_text(spec.model_dump_json())
@@ -79,7 +82,10 @@ def main() -> None:
     parser.add_argument("study")
     parser.add_argument("out", type=Path)
     parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--batches", choices=["grouped", "random"], default="grouped")
     options = parser.parse_args()
+    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
+        parser.error("Ray would listen beyond this machine. Run it through time_to_score.py.")
     study, _ = load_study(options.study, options.set)
     dataset = prepare(study.tasks, study.split)
     space = Space.of_dataset(study, dataset)
@@ -108,7 +114,12 @@ def main() -> None:
             )
         tune.Tuner(
             tune.with_parameters(
-                train, space=space, data=data, out=options.out.absolute(), seed=study.search.seed
+                train,
+                space=space,
+                data=data,
+                out=options.out.absolute(),
+                seed=study.search.seed,
+                setup=peer.Setup(grouped=options.batches == "grouped"),
             ),
             tune_config=tune.TuneConfig(
                 metric="gap",

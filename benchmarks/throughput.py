@@ -4,6 +4,7 @@
 
 Each contender trains the same recipe on the best device. After a warm-up they take turns. Prediction is from
 raw text, on dev. With `--steps 0` every contender trains the whole recipe, and dev scores are reported too.
+The ratio is to the fastest peer. time_to_score.py compares what they learn in equal time.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from tunesemble.core.models.spec import ModelSpec
 TURNS = 6
 PEERS = {
     "peer": {},
+    "peer_random_batches": {"grouped": False},
     "peer_eager_attention": {"attention": "eager"},
     "peer_compiled": {"compiled": True},
     "default_transformers": {"half": False, "grouped": False},
@@ -182,7 +184,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rows", type=int, default=800, help="dev rows of each task to predict")
     parser.add_argument("--set", action="append", default=[])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["peer", "peer_eager_attention"])
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, default=["peer", "peer_random_batches", "peer_eager_attention"]
+    )
     parser.add_argument("--label", help="the key of this run in the results; by default the encoder")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "throughput.json")
     options = parser.parse_args()

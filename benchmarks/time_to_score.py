@@ -2,18 +2,28 @@
 
     python benchmarks/time_to_score.py examples/cs224n.yaml --seconds 240 --autogluon build/peer/bin/python
 
-For each seed, each side searches for the same time with the machine to itself. Each side's ensemble is then
-chosen from the checkpoints that it had at each eighth of that time, and scored on a holdout of 20%. The clock
-starts with the process. Choosing and exporting the ensemble is left out on both sides.
+For each seed, tunesemble, the peer with length-grouped batches and the peer with random ones each search
+for the same time with the machine to themselves; who goes first rotates. Each ensemble is then chosen from
+the checkpoints that its side had at each twentieth of that time, and scored on a holdout of 20%. The score
+to reach is the final one of the better peer. The clock starts with the process. Choosing and exporting the
+ensemble is left out on all sides.
+
+For a set of the suite, give its folder in place of the study file:
+
+    python benchmarks/time_to_score.py SUITE/emotion --metric macro_f1 \\
+        --encoder sentence-transformers/all-MiniLM-L6-v2 --seconds 900 --autogluon build/peer/bin/python
 """
 
 import argparse
 import json
+import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -37,7 +47,10 @@ from tunesemble.search.tune.local_ray import private_ray_environment
 
 HERE = Path(__file__).parent
 ENCODER = "google/bert_uncased_L-2_H-128_A-2"
-MOMENTS = 8
+MOMENTS = 20
+PEERS = {"peer_grouped": "grouped", "peer_random": "random"}
+# The peer has no fitted heads and no baselines, and trains every layer.
+PEER_LACKS = ["recipe.head_init=random", "recipe.frozen_layers=0", "search.baselines=false"]
 AUTOGLUON = """
 import json, sys, numpy
 from ensembling import peer_weights
@@ -75,14 +88,13 @@ def our_candidates(out: Path, dataset: Dataset, started: float) -> Candidates:
 
 
 def peer_candidates(out: Path, dataset: Dataset, started: float) -> Candidates:
-    tokenizer = peer.AutoTokenizer.from_pretrained(ENCODER)
-
     def predict(record: Path, name: str) -> np.ndarray:
         spec = ModelSpec.model_validate_json(record.read_text())
         model = (
             peer.PeerModel(spec, peer.TUNED).to(torch.bfloat16 if peer.TUNED.half else torch.float32).eval()
         )
         model.load_state_dict(load_file(record.with_suffix(".safetensors")))
+        tokenizer = peer.AutoTokenizer.from_pretrained(spec.recipe.encoder)
         sides = peer.tokenise(
             tokenizer, dataset.tasks[name].holdout, spec.recipe.pairs, spec.recipe.max_length
         )
@@ -131,47 +143,67 @@ def score_at(
     return {key: round(value, 4) for key, value in (scores | {"mean": fmean(scores.values())}).items()}
 
 
+def suite_study(folder: Path, metric: str, scratch: Path) -> str:
+    """Of the set's training file alone."""
+    task = {"kind": "classification", "text": ["text"], "label": "label", "metric": metric}
+    tasks = {folder.name: task | {"train": str(folder.absolute() / "train.csv")}}
+    (study := scratch / "study.yaml").write_text(json.dumps({"name": folder.name, "tasks": tasks}))
+    return str(study)
+
+
+def search(command: list, seconds: float, terminate: bool) -> float:
+    """Returns the time at which it started."""
+    environment = os.environ | private_ray_environment() | {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
+    started = time.time()
+    with subprocess.Popen([sys.executable, *command], env=environment) as process:
+        if terminate:
+            time.sleep(seconds)
+            process.terminate()
+    if process.returncode != (130 if terminate else 0):
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return started
+
+
 def one_seed(options: argparse.Namespace, seed: int, autogluon: subprocess.Popen, scratch: Path) -> dict:
-    changes = [f"recipe.encoder={ENCODER}", "split.holdout=0.2", "search.trials=null", f"search.seed={seed}"]
-    # The peer has neither, and both sides must search the same space.
-    changes += ["recipe.head_init=random", "search.baselines=false"]
+    changes = [f"recipe.encoder={options.encoder}", "split.holdout=0.2", "search.trials=null"]
+    changes += [f"search.seed={seed}", *options.set]
     study, _ = load_study(options.study, changes)
     dataset = prepare(study.tasks, study.split)
-    sides = {
-        # Our budget is not the limit here, since it would set time aside for an export.
-        "ours": (["-m", "tunesemble", "search", options.study, "--out"], 10, our_candidates, our_ensemble),
-        "peer": (
-            [HERE / "peer_search.py", options.study],
-            1,
-            peer_candidates,
-            partial(peer_ensemble, autogluon, scratch),
-        ),
-    }
-    result = {}
-    for name, (command, stretch, read, combine) in sides.items():
-        out, started = scratch / f"{name}-{seed}", time.time()
-        settings = [f"--set={change}" for change in (*changes, f"search.time={options.seconds * stretch}s")]
-        environment = os.environ | private_ray_environment() | {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1"}
-        search = subprocess.Popen([sys.executable, *command, out, *settings], env=environment)
-        if name == "ours":
-            time.sleep(options.seconds)
-            search.terminate()
-        search.wait()
+    sides, result = deque(["ours", *PEERS]), {}
+    sides.rotate(-seed)
+    for name in sides:
+        out, is_ours = scratch / f"{name}-{seed}", name == "ours"
+        if is_ours:
+            # Our budget is not the limit here, since it would set time aside for an export.
+            own = [*(PEER_LACKS if options.same_space else ()), f"search.time={10 * options.seconds}s"]
+            command = ["-m", "tunesemble", "search", options.study, "--out", out]
+            read, combine = our_candidates, our_ensemble
+        else:
+            own = [*PEER_LACKS, f"search.time={options.seconds}s"]
+            command = [HERE / "peer_search.py", options.study, out, "--batches", PEERS[name]]
+            read, combine = peer_candidates, partial(peer_ensemble, autogluon, scratch)
+        started = search([*command, *(f"--set={each}" for each in changes + own)], options.seconds, is_ours)
         candidates = read(out, dataset, started)
         moments = [options.seconds * step / MOMENTS for step in range(1, MOMENTS + 1)]
         result[name] = {f"{moment:g}": score_at(moment, dataset, candidates, combine) for moment in moments}
         print(name, seed, result[name], flush=True)
+        shutil.rmtree(out)
     return result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("study")
+    parser.add_argument("study", help="a study file, or the folder of a set of the suite")
+    parser.add_argument("--metric", default="accuracy", help="for a set of the suite")
+    parser.add_argument("--encoder", default=ENCODER)
+    parser.add_argument("--set", action="append", default=[], help="for all sides")
+    parser.add_argument("--same-space", action="store_true", help="deny tunesemble what the peer lacks")
     parser.add_argument("--seconds", type=int, default=240)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--autogluon", required=True, help="a Python that has AutoGluon; see ensembling.py")
-    parser.add_argument("--out", type=Path, default=HERE / "results" / "time_to_score.json")
+    parser.add_argument("--out", type=Path, help="by default results/time_to_score-NAME.json")
     options = parser.parse_args()
+    out = options.out or HERE / "results" / f"time_to_score-{Path(options.study).stem}.json"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -179,6 +211,8 @@ def main() -> None:
             [Path(options.autogluon).absolute(), "-c", AUTOGLUON], cwd=HERE, **pipes
         ) as autogluon,
     ):
+        if Path(options.study).is_dir():
+            options.study = suite_study(Path(options.study), options.metric, Path(scratch))
         seeds = [one_seed(options, seed, autogluon, Path(scratch)) for seed in range(options.seeds)]
     means = {
         side: {
@@ -186,13 +220,26 @@ def main() -> None:
             for moment in seeds[0][side]
             if all(seed[side][moment] for seed in seeds)
         }
-        for side in ("ours", "peer")
+        for side in ("ours", *PEERS)
     }
-    final = means["peer"][str(options.seconds)]
-    reached = next((float(moment) for moment, score in means["ours"].items() if score >= final), None)
-    summary = {"cores": os.cpu_count(), "mean": means, "seconds_to_the_peers_final_score": reached}
+    finals = {name: means[name].get(str(options.seconds), -math.inf) for name in PEERS}
+    better = max(finals, key=finals.__getitem__)
+    if math.isinf(finals[better]):
+        raise SystemExit("Neither peer had an ensemble for every seed in that time. Raise --seconds.")
+    # The peer too may have reached its final score before the end.
+    reached = {
+        side: next((float(moment) for moment, score in means[side].items() if score >= finals[better]), None)
+        for side in ("ours", better)
+    }
+    summary = {
+        "cores": os.cpu_count(),
+        **{key: vars(options)[key] for key in ("encoder", "set", "same_space")},
+        "mean": means,
+        "better_peer": better,
+        "seconds_to_the_peers_final_score": reached,
+    }
     print(summary)
-    options.out.write_text(json.dumps(summary | {"seeds": seeds}, indent=1) + "\n")
+    out.write_text(json.dumps(summary | {"seeds": seeds}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

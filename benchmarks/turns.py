@@ -1,12 +1,13 @@
 """Contenders that each have a process, so that a peak of memory is their own.
 
-They take turns, so that a change in the machine's speed falls on all alike.
+They take turns, and rotate who goes first, so that a change in the machine's speed falls on all alike.
 """
 
 import platform
 import resource
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -57,11 +58,12 @@ def _peak_bytes() -> int:
 class Contenders:
     def __init__(self, processes: dict[str, ProcessPoolExecutor]) -> None:
         self.processes = processes
+        self.order = deque(processes)
 
     def in_turn(self, method: str, *arguments: Any) -> dict[str, Timed]:
-        return {
-            name: each.submit(_call, method, *arguments).result() for name, each in self.processes.items()
-        }
+        timed = {name: self.processes[name].submit(_call, method, *arguments).result() for name in self.order}
+        self.order.rotate(-1)
+        return {name: timed[name] for name in self.processes}
 
     def at_once(self, method: str, count: int | None = None) -> Timed:
         """Of the first `count`: the sum of the results, and the time until the last has ended."""
