@@ -29,7 +29,7 @@ from tunesemble.cli_options import (
     TrustCode,
 )
 from tunesemble.core.errors import InputError, RunError
-from tunesemble.core.garbage import collect_rarely
+from tunesemble.core.garbage import collect_rarely, quick_exit
 
 app = typer.Typer(
     help="Search hyperparameters for fine-tuning BERT on your text tasks, and export the best ensemble.",
@@ -264,6 +264,7 @@ def _warn_once(text: str) -> None:
     say(f"Warning: {text}", stderr=True)
 
 
+@quick_exit()
 def main() -> None:
     collect_rarely()
     warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))

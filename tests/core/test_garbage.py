@@ -1,0 +1,34 @@
+"""A quick exit loses nothing that an ordinary one would keep."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import atexit, os, sys, threading
+from tunesemble.core.garbage import quick_exit
+
+class Costly:
+    def __del__(self, write=os.write):
+        write(1, b"freed")
+
+kept = Costly()
+with quick_exit():
+    atexit.register(print, "handler")
+    threading.Thread(target=lambda: threading.main_thread().join() or print("thread")).start()
+    print("result")
+    {ending}
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "freed"),
+    [("sys.exit()", 0, []), ("sys.exit(2)", 2, []), ("raise ValueError", 1, ["freed"])],
+)
+def test_output_threads_handlers_and_the_status_survive(ending, status, freed):
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT.format(ending=ending)], capture_output=True, text=True
+    )
+    assert done.returncode == status
+    assert sorted(done.stdout.split()) == [*freed, "handler", "result", "thread"]
