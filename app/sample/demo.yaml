@@ -39,3 +39,5 @@ space:
   bregman.ratio: [0.0, 0.1]
 search:
   trials: 14
+ensemble:
+  max_members: 3

@@ -27,5 +27,7 @@ def create_app() -> Any:
     from starlette.responses import HTMLResponse
     from starlette.routing import Route
 
-    app.router.routes.insert(0, Route(PATH, lambda _: HTMLResponse(PAGE)))  # MLflow's last takes any path.
+    app.router.routes.insert(
+        0, Route(f"{PATH}/", lambda _: HTMLResponse(PAGE))
+    )  # MLflow's last takes any path.
     return app

@@ -181,7 +181,7 @@ def test_a_registered_model_takes_no_space_and_outlives_a_move_and_later_exports
     assert weights(moved.storage.url("mlflow-artifacts")) == first
     assert registry(tracking_uri(moved), "ours", register=exports(moved)[0]) == expected
 
-    root = Path(moved.storage.url()).rename(tmp_path / "else where%20")
+    root = Path(moved.storage.url()).rename(tmp_path / "else where é")
     for settings in ({"max_members": 1}, {"combiner": "average"}):
         tunesemble.ensemble(root, **settings)
         tunesemble.export(root)
@@ -420,7 +420,7 @@ def test_the_ui_in_a_browser(ui, recorded):
 
         # On a server of the user's own there is only MLflow's shared view, which one press keeps.
         page.evaluate("localStorage.clear()")
-        page.goto(link.replace("/study#", "/#"))
+        page.goto(link.replace("/study/#", "/#"))
         page.get_by_role("button", name="Override saved view").click()
         page.wait_for_url(lambda url: "viewStateShareKey" not in url)
         page.reload()
