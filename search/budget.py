@@ -8,7 +8,7 @@ from tunesemble.core.config.exported import PROOF_ROWS
 from tunesemble.core.config.training_length import RETRAINING_SHARE, is_small
 from tunesemble.core.models.spec import TfidfSpec
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import Checkpoint, Trial, signed_score
+from tunesemble.core.store.records import Checkpoint, Trial, signed_score, stored_bytes
 from tunesemble.core.training.cost import HEAD_SECONDS, retraining_seconds
 from tunesemble.search.cluster_use import trains_on_cluster_gpus
 
@@ -48,7 +48,7 @@ def reserved_seconds(folder: StudyFolder, trials: list[Trial]) -> float:
             seconds += dev * median(member.row_seconds[name] for member in members)
             seconds += (min(dev, PROOF_ROWS) + holdout + test) * sum(each) + 2 * holdout * median(each)
             likely |= {member.name: member for member in members}
-    seconds += sum(member.weights_bytes for member in likely.values()) / EXPORTED_BYTES_A_SECOND
+    seconds += stored_bytes(likely.values()) / EXPORTED_BYTES_A_SECOND
     if folder.study.ensemble.learn_dev:
         seconds += _learning_dev_seconds(folder, trials, [*likely.values()], RETRAINING_SHARE * budget)
     return min(seconds, LARGEST_SHARE * budget)

@@ -4,7 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import Checkpoint, Trial, first_baseline, kept_checkpoints, signed_score
+from tunesemble.core.store.records import (
+    Checkpoint,
+    Trial,
+    first_baseline,
+    kept_checkpoints,
+    signed_score,
+    stored_bytes,
+)
 from tunesemble.core.store.storage import Damaged
 
 # Clearing a little more than is needed spares choosing an ensemble at every new checkpoint.
@@ -16,7 +23,7 @@ def enforce_budget(folder: StudyFolder, needed: Callable[[], set[str]]) -> None:
     """`needed` names the checkpoints that an ensemble uses or would use. They stay even past the budget."""
     trials = folder.trials()
     kept, budget = kept_checkpoints(trials), folder.study.search.disk
-    size = sum(checkpoint.weights_bytes for checkpoint in kept)
+    size = stored_bytes(kept)
     if size <= budget:
         return
     places = _best_places(folder, kept)

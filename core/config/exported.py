@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from pydantic import TypeAdapter
 
@@ -20,12 +20,28 @@ if TYPE_CHECKING:
 
 EXPORT_MANIFEST = "export.json"
 SEEN = "seen.bin"
+FROZEN = "frozen"
 # An export proves itself on this many dev rows of each task. They are in random order, so the first will do.
 PROOF_ROWS = 200
 
 
 def member_file(name: str) -> str:
     return f"members/{name}.safetensors"
+
+
+def frozen_file(digest: str) -> str:
+    """The embeddings or one layer, for all the models that left them untrained. Its name is its checksum."""
+    return f"{FROZEN}/{digest}.safetensors"
+
+
+def read_metadata(file: BinaryIO) -> dict[str, str]:
+    """safetensors reads it only from a path. Its header is a length, then that much JSON."""
+    return json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__", {})
+
+
+def frozen_digests(weights: BinaryIO) -> list[str]:
+    """Of the files that hold the rest of a model: its embeddings, then each frozen layer."""
+    return read_metadata(weights).get(FROZEN, "").split()
 
 
 def tokenizer_file(digest: str) -> str:
@@ -70,7 +86,7 @@ class Member:
     @property
     def files(self) -> list[Path]:
         """All that a copy needs, to serve as an encoder."""
-        names = (EXPORT_MANIFEST, SEEN, member_file(self.name), tokenizer_file(self.tokenizer))
+        names = (EXPORT_MANIFEST, SEEN, *self._weight_files(), tokenizer_file(self.tokenizer))
         return [self.folder / name for name in names]
 
     def place(self, task: Task, recipe: Recipe) -> int | None:
@@ -83,13 +99,18 @@ class Member:
     def read_tokenizer(self) -> str:
         return self._read(tokenizer_file(self.tokenizer), self.tokenizer).decode()
 
-    def read_weights(self) -> bytes:
-        return self._read(member_file(self.name), self.sha256)
+    def _weight_files(self) -> dict[str, str]:
+        """With their checksums."""
+        with (self.folder / member_file(self.name)).open("rb") as own:
+            return {member_file(self.name): self.sha256} | {frozen_file(d): d for d in frozen_digests(own)}
+
+    def read_weights(self) -> list[bytes]:
+        return [self._read(file, checksum) for file, checksum in self._weight_files().items()]
 
     def tensors(self) -> "dict[str, Tensor]":
         from safetensors.torch import load
 
-        return {name: value.float() for name, value in load(self.read_weights()).items()}
+        return {name: value.float() for data in self.read_weights() for name, value in load(data).items()}
 
     def _read(self, file: str, checksum: str) -> bytes:
         data = (self.folder / file).read_bytes()

@@ -39,9 +39,6 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def take(self, rows: np.ndarray) -> "Ragged":
-        return Ragged(self.ids[spans(self.starts[rows], self.lengths[rows])], self.lengths[rows])
-
 
 @dataclass(frozen=True)
 class Sequences:

@@ -1,13 +1,14 @@
 """Arrays that a study folder keeps to save time. Each file has a checksum, and can be made again."""
 
 import hashlib
-import json
 from collections.abc import Callable
+from io import BytesIO
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from tunesemble.core.config.exported import read_metadata
 from tunesemble.core.store.storage import Damaged, Storage
 
 CACHE = "cache"
@@ -37,9 +38,7 @@ def read_arrays(storage: Storage, file: str) -> dict[str, np.ndarray] | None:
     try:
         data = storage.read(file)
         arrays = load(data)
-        # safetensors reads metadata only from a path. Its header is a length, then that much JSON.
-        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        checksum = header.get("__metadata__", {}).get("sha256")
+        checksum = read_metadata(BytesIO(data)).get("sha256")
         if checksum is None:
             return None
         if checksum == _checksum(arrays):

@@ -22,7 +22,8 @@ RESULT_FILES = ("ensemble.json", "summary.json", "distilled.json", "report.html"
 _RECORD = re.compile(
     r"(study|retention|opened)\.json|mlflow\.db|(data|sealed)/\d+-\w+\.parquet|(leases|openings)/\d+\.json"
     rf"|(tokens|encoders|cache)/[0-9a-f]{{16}}/[^/]+|{WRITTEN}/\w+\.json|plugins/[0-9a-f]{{16}}\.py"
-    r"|encoders/[0-9a-f]{16}/(members|tokens)/.+|data/seen-[0-9a-f]{16}\.bin"
+    r"|encoders/[0-9a-f]{16}/(members|frozen|tokens)/.+|data/seen-[0-9a-f]{16}\.bin"
+    r"|frozen/[0-9a-f]{16}\.safetensors"
     r"|trials/\d+/(\w+\.json|step-\d+\.(with-dev\.)?(json|safetensors|resume|dev-\d+\.parquet))"
 )
 # In place of a checksum. Nobody edits weights by hand, and reading them back from a bucket is slow.

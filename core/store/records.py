@@ -1,6 +1,7 @@
 """What a study folder says about its trials and checkpoints."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
@@ -48,6 +49,8 @@ class Checkpoint(Section):
     row_seconds: dict[str, float]
     weights_sha256: str
     weights_bytes: int
+    # The size of each file of frozen layers that it needs besides, by digest. Other checkpoints share them.
+    frozen_bytes: dict[str, int] = Field(default_factory=dict, exclude_if=lambda files: not files)
     created: float
     # The kind of device that trained it.
     device: str = "cpu"
@@ -121,6 +124,12 @@ class Trial:
 def signed_score(checkpoint: Checkpoint, task: Task) -> float:
     """The dev score, signed so that higher is better."""
     return METRICS[task.metric].sign * checkpoint.scores[task.name]
+
+
+def stored_bytes(checkpoints: Collection[Checkpoint]) -> int:
+    """Of their weights together, with each frozen layer once."""
+    frozen = {digest: size for checkpoint in checkpoints for digest, size in checkpoint.frozen_bytes.items()}
+    return sum(checkpoint.weights_bytes for checkpoint in checkpoints) + sum(frozen.values())
 
 
 def next_number(trials: list[Trial]) -> int:

@@ -1,6 +1,5 @@
 """Teaches a checkpoint more rows than train: by fitting its heads again, or else by repeating its trial."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -109,11 +108,8 @@ def with_dev(folder: StudyFolder, checkpoints: Sequence[Checkpoint]) -> dict[str
     ]
     dev = {task: folder.examples(task, "dev") for task in folder.tasks} if lacking else {}
     for checkpoint, weights in retrain(folder, lacking, dev):
-        changes = {"weights_sha256": hashlib.sha256(weights).hexdigest(), "weights_bytes": len(weights)}
         with suppress(Diverged):
-            made = store_and_score(
-                folder, checkpoint.model_copy(update=changes | {"with_dev": True}), weights, device
-            )
+            made = store_and_score(folder, checkpoint.model_copy(update={"with_dev": True}), weights, device)
             folder.storage.write_json(checkpoint_file(made, "json"), made.model_dump(mode="json"))
             stored[checkpoint.name] = made
     return {c.name: new for c in checkpoints if (new := stored[c.name]) and _is_sound(folder, new, c)}

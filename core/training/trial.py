@@ -1,7 +1,6 @@
 """Runs one trial against a study folder, from its start or from where it last stopped."""
 
 import gc
-import hashlib
 import math
 import time
 import traceback
@@ -11,7 +10,6 @@ from contextlib import suppress
 
 import numpy as np
 import torch
-from safetensors.torch import save
 
 from tunesemble.core.data.tokens import Encoded
 from tunesemble.core.errors import Diverged, InputError, RunError
@@ -26,6 +24,7 @@ from tunesemble.core.store.folder import StudyFolder, checkpoint_file, trial_fil
 from tunesemble.core.store.predictions import write_predictions
 from tunesemble.core.store.records import Checkpoint, Outcome, Trial
 from tunesemble.core.store.storage import StorageError
+from tunesemble.core.store.stored_model import write_weights
 from tunesemble.core.store.study_encoders import EncoderChanged
 from tunesemble.core.store.token_store import read_encoded
 from tunesemble.core.training.fitted_heads import StartingPoint
@@ -254,14 +253,13 @@ class _Run:
         state: Tensors | None,
     ) -> Checkpoint:
         """The record comes last: without it, the other files count for nothing."""
-        storage, data = self.folder.storage, save(weights)
-        storage.write(checkpoint_file(checkpoint, "safetensors"), data)
+        storage, model = self.folder.storage, self.trainer.learner.model
+        facts = write_weights(storage, checkpoint_file(checkpoint, "safetensors"), weights, model)
         for task, keys in self.dev_keys.items():
             write_predictions(self.folder, checkpoint, task, keys, predictions[task])
         if state:
             with storage.creating(checkpoint_file(checkpoint, "resume")) as path:
                 save_state(state, path)
-        facts = {"weights_sha256": hashlib.sha256(data).hexdigest(), "weights_bytes": len(data)}
         checkpoint = checkpoint.model_copy(update=facts | {"created": time.time()})
         storage.write_json(checkpoint_file(checkpoint, "json"), checkpoint.model_dump(mode="json"))
         return checkpoint

@@ -1,6 +1,5 @@
 """Models that are fitted at once, with no training steps: heads on a frozen encoder, and TF-IDF."""
 
-import hashlib
 import math
 import time
 from collections.abc import Mapping
@@ -20,7 +19,7 @@ from tunesemble.core.models.tfidf import Tfidf
 from tunesemble.core.store.folder import StudyFolder, checkpoint_file
 from tunesemble.core.store.predictions import write_predictions
 from tunesemble.core.store.records import Checkpoint, Trial
-from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.store.stored_model import StoredModel, write_whole
 from tunesemble.core.store.token_store import encode, read_encoded
 from tunesemble.core.training.fitted_heads import StartingPoint
 
@@ -38,8 +37,8 @@ def fit_checkpoint(folder: StudyFolder, trial: Trial, device: torch.device, dead
         train_losses={},
         train_seconds=time.perf_counter() - started,
         row_seconds={},
-        weights_sha256=hashlib.sha256(weights).hexdigest(),
-        weights_bytes=len(weights),
+        weights_sha256="",
+        weights_bytes=0,
         created=time.time(),
         device=device.type,
         threads=torch.get_num_threads(),
@@ -53,7 +52,8 @@ def store_and_score(
     folder: StudyFolder, checkpoint: Checkpoint, weights: bytes, device: torch.device
 ) -> Checkpoint:
     """Writes the weights and their dev predictions, and returns the record that is still to be written."""
-    folder.storage.write(checkpoint_file(checkpoint, "safetensors"), weights)
+    file, spec = checkpoint_file(checkpoint, "safetensors"), folder.trial(checkpoint.trial).spec
+    checkpoint = checkpoint.model_copy(update=write_whole(folder.storage, file, weights, spec))
     model, scores, row_seconds = StoredModel.of_checkpoint(folder, checkpoint), {}, {}
     model.load(device)
     for task in model.spec.tasks:

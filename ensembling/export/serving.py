@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
-from tunesemble.core.config.exported import EXPORT_MANIFEST, member_file, tokenizer_file
+from tunesemble.core.config.exported import EXPORT_MANIFEST, FROZEN, member_file, tokenizer_file
 from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
@@ -30,7 +30,6 @@ from tunesemble.ensembling.combine.answers import ANSWERS, check_cutoff
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
 from tunesemble.ensembling.export.manifest import read_manifest
-from tunesemble.ensembling.members import Chunk
 from tunesemble.ensembling.scores import compared, scored
 
 # A file, a DataFrame, or a list or Series of texts or of pairs of texts.
@@ -66,7 +65,8 @@ class Export:
         }
         if storage.is_local or download:
             tokenizers = {tokenizer_file(digest) for spec in specs.values() for digest in spec.tokenizers}
-            storage = PinnedStorage(storage.url(), [*map(member_file, members), *tokenizers])
+            frozen = (name for name in self.manifest.get("files", ()) if name.startswith(f"{FROZEN}/"))
+            storage = PinnedStorage(storage.url(), [*map(member_file, members), *frozen, *tokenizers])
         self.storage, self.trust_code = storage, trust_code
         self.plugins = read_stored(self.manifest.get("plugins", ()), storage.read, storage.url)
         heads = {spec.code.get("head") for spec in specs.values()}
@@ -75,6 +75,9 @@ class Export:
             name: StoredModel.of(spec, storage, member_file(name), members[name]["sha256"])
             for name, spec in specs.items()
         }
+        for task, entry in entries.items():
+            for name in entry["members"]:
+                self.members[name].peers[task] = [specs[other] for other in entry["members"] if other != name]
 
     def _load(self, plugins: Sequence[Plugin]) -> None:
         load_stored(plugins, self.trust_code, self.storage.url, "pass --trust-code or trust_code=True, or ")
@@ -194,9 +197,8 @@ class Export:
     def predict_examples(
         self, task: str, examples: Texts, abstain_below: float = 0.0, index: pd.Index | None = None
     ) -> pd.DataFrame:
-        """Of one chunk."""
         known, ensemble = self.tasks[task], self.ensembles[task]
-        combined = ensemble.run(Chunk(task, examples).asker(self.committee(task).members))
+        combined = self.committee(task).predict(examples)
         names = ANSWERS[known.kind].name(known.classes, ensemble.decide(combined), combined, abstain_below)
         return _table(known, examples["id"], names, combined, abstain_below, index)
 

@@ -1,6 +1,5 @@
 """Writes an ensemble as a folder that stands alone, and makes it prove itself before it is put in place."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from tunesemble.core.store.folder import FORMAT, StudyFolder
 from tunesemble.core.store.ownership import rewriting
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.storage import Damaged, Storage, StorageError
-from tunesemble.core.store.stored_model import StoredModel
+from tunesemble.core.store.stored_model import StoredModel, write_whole
 from tunesemble.core.store.token_store import read_tokenizer
 from tunesemble.core.training.retraining import with_dev
 from tunesemble.core.user_code import plugin_file
@@ -101,7 +100,8 @@ def write_export(
         for plugin in plugins:
             draft.write(plugin_file(plugin.sha256), plugin.source)
         for member, model in members.items():
-            store_model(draft, member, model.spec, model.read_weights(), model.storage)
+            model.copy_to(draft, member_file(member))
+            _copy_tokenizers(model.spec, model.storage, draft)
         draft.write(SEEN, union([seen_by_study(folder, saw_holdout), also_seen]).tobytes())
         write_manifest(path, manifest)
         _prove(Export(path, trust_code=True), folder, recorded)
@@ -112,10 +112,14 @@ def write_export(
 
 def store_model(storage: Storage, name: str, spec: AnySpec, weights: bytes, source: Storage) -> StoredModel:
     """Writes a model's files where an export has them. `source` has its tokenizer."""
-    storage.write(member_file(name), weights)
+    facts = write_whole(storage, member_file(name), weights, spec)
+    _copy_tokenizers(spec, source, storage)
+    return StoredModel.of(spec, storage, member_file(name), facts["weights_sha256"])
+
+
+def _copy_tokenizers(spec: AnySpec, source: Storage, target: Storage) -> None:
     for digest in spec.tokenizers:
-        storage.write(tokenizer_file(digest), read_tokenizer(source, digest))
-    return StoredModel.of(spec, storage, member_file(name), hashlib.sha256(weights).hexdigest())
+        target.write(tokenizer_file(digest), read_tokenizer(source, digest))
 
 
 def _portable(model: StoredModel) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 from rich.filesize import decimal as size
 
+from tunesemble.core.store.records import stored_bytes
 from tunesemble.ensembling.records import Contest, ContestRow
 from tunesemble.reports.html.answer_quality import against_best_single
 from tunesemble.reports.html.blocks import (
@@ -39,7 +40,7 @@ def answer(evidence: Evidence) -> Answer:
     span = " to ".join(f"{speed:,.0f}" for speed in dict.fromkeys([speeds[0], speeds[-1]]))
     verdict = (
         f"{counted(len(members), 'checkpoint')} of {listed(encoders)} from {counted(len(trials), 'trial')}: "
-        f"{size(sum(member.weights_bytes for member in members.values()))} in all, "
+        f"{size(stored_bytes(members.values()))} in all, "
         f"predicting about {span} rows a second."
     )
     guide = f"{GUIDE} {evidence.command('ensemble', '--max-members', '2')} chooses a smaller one."
@@ -61,7 +62,7 @@ def member_table(task: TaskEvidence) -> pd.DataFrame:
             "step": member.step,
             "weight": weight,
             "dev alone": None if task.dev.score is None else member.scores[task.name],
-            "size": member.weights_bytes,
+            "size": stored_bytes([member]),
             "settings": settings(chosen[member.trial]),
         }
         for member, weight in zip(task.members, weights, strict=True)

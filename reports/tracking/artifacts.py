@@ -110,7 +110,8 @@ def _share_space(storage: Storage, names: list[str], target: Path) -> None:
     for name in names if storage.is_local else ():
         ours, theirs = Path(storage.url(f"export/{name}")), target / name
         with suppress(OSError, StorageError):
-            if name.startswith("members/") and not ours.samefile(theirs) and filecmp.cmp(ours, theirs, False):
+            is_weights = name.endswith(".safetensors")
+            if is_weights and not ours.samefile(theirs) and filecmp.cmp(ours, theirs, False):
                 with storage.drafting() as draft:
                     (draft / "link").hardlink_to(ours)
                     (draft / "link").replace(theirs)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tunesemble.core.config.exported import FROZEN
 from tunesemble.core.errors import InputError
 from tunesemble.core.store.cache import CACHE
 from tunesemble.core.store.folder import MANIFEST, WITH_DEV, StudyFolder, checkpoint_file
@@ -45,7 +46,9 @@ def _is_wanted(name: str, weights: bool) -> bool:
     """MLflow's files name paths on the head, and are rebuilt from the rest, as is the cache."""
     if PARTIAL in name or name.startswith((f"{ENCODERS}/", f"{CACHE}/", "mlflow", ".")):
         return False
-    return weights or not (name.startswith("trials/") and name.endswith((".safetensors", ".resume")))
+    return weights or not (
+        name.startswith(("trials/", f"{FROZEN}/")) and name.endswith((".safetensors", ".resume"))
+    )
 
 
 def archive_results(location: str, weights: bool, archive: Path) -> None:
@@ -127,6 +130,8 @@ def _restore_members(fetched: Path) -> None:
         weights = fetched / checkpoint_file(checkpoint, "safetensors")
         if member.exists() and not weights.exists():
             shutil.copyfile(member, weights)
+    if (layers := fetched / "export" / FROZEN).exists():
+        shutil.copytree(layers, fetched / FROZEN, dirs_exist_ok=True)
 
 
 def _weights(folder: StudyFolder) -> set[tuple[str, str]]:

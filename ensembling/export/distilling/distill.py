@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from tunesemble.core.config.exported import FROZEN
 from tunesemble.core.config.study import Ensembling
 from tunesemble.core.scores import Estimate
 from tunesemble.core.store.folder import StudyFolder
@@ -94,7 +95,9 @@ def distill(
         notes=distiller.notes,
         bytes=len(weights),
         ensemble_bytes=sum(
-            member.storage.fs.size(member.storage.url(member.file)) for member in export.members.values()
+            export.storage.fs.size(export.storage.url(name))
+            for name in export.storage.files()
+            if name.startswith(("members/", f"{FROZEN}/"))
         ),
         holdout_openings=len(read_openings(folder.storage)),
         tasks={

@@ -103,7 +103,8 @@ def test_a_comparison_goes_in_chunks_and_a_shared_member_predicts_once(finished,
         calls.append(len(examples))
         return predict(model, task, examples, tokens)
 
-    monkeypatch.setattr("tunesemble.ensembling.export.committee.CHUNK_ROWS", 25)
+    for name, value in {"SHORTEST_TEXT": 1, "LONGEST_TEXT": 1, "CHUNK_CHARACTERS": 50}.items():  # 25 pairs
+        monkeypatch.setattr(f"tunesemble.ensembling.export.committee.{name}", value)
     monkeypatch.setattr(StoredEncoder, "predict", counted)
     result = tunesemble.evaluate(export, FRESH["score"], "score", against=export)
     members = len(read_json(export / "export.json")["tasks"]["score"]["members"])
