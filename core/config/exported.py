@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
@@ -34,14 +34,18 @@ def frozen_file(digest: str) -> str:
     return f"{FROZEN}/{digest}.safetensors"
 
 
-def read_metadata(file: BinaryIO) -> dict[str, str]:
+def read_metadata(data: bytes) -> dict[str, str]:
     """safetensors reads it only from a path. Its header is a length, then that much JSON."""
-    return json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__", {})
+    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__", {})
 
 
-def frozen_digests(weights: BinaryIO) -> list[str]:
+def frozen_digests(weights: bytes) -> list[str]:
     """Of the files that hold the rest of a model: its embeddings, then each frozen layer."""
     return read_metadata(weights).get(FROZEN, "").split()
+
+
+def frozen_files(manifest: dict[str, Any]) -> list[str]:
+    return [name for name in manifest.get("files", ()) if name.startswith(f"{FROZEN}/")]
 
 
 def tokenizer_file(digest: str) -> str:
@@ -63,6 +67,7 @@ class Member:
     poolings: dict[str, str]
     architecture: BertArchitecture | TransformersArchitecture
     tokenizer: str
+    frozen: tuple[str, ...]
 
     @classmethod
     def of(cls, folder: Path) -> "Member":
@@ -81,12 +86,13 @@ class Member:
         shape = spec["architecture"] | {"pooler": "pooler" in poolings.values()}  # It is stored only if used.
         architecture: Any = TypeAdapter(BertArchitecture | TransformersArchitecture).validate_python(shape)
         sha256 = manifest["members"][name]["sha256"]
-        return cls(folder, name, sha256, recipe, tasks, poolings, architecture, spec["tokenizer"])
+        frozen = tuple(frozen_files(manifest))
+        return cls(folder, name, sha256, recipe, tasks, poolings, architecture, spec["tokenizer"], frozen)
 
     @property
     def files(self) -> list[Path]:
         """All that a copy needs, to serve as an encoder."""
-        names = (EXPORT_MANIFEST, SEEN, *self._weight_files(), tokenizer_file(self.tokenizer))
+        names = (EXPORT_MANIFEST, SEEN, member_file(self.name), *self.frozen, tokenizer_file(self.tokenizer))
         return [self.folder / name for name in names]
 
     def place(self, task: Task, recipe: Recipe) -> int | None:
@@ -99,13 +105,9 @@ class Member:
     def read_tokenizer(self) -> str:
         return self._read(tokenizer_file(self.tokenizer), self.tokenizer).decode()
 
-    def _weight_files(self) -> dict[str, str]:
-        """With their checksums."""
-        with (self.folder / member_file(self.name)).open("rb") as own:
-            return {member_file(self.name): self.sha256} | {frozen_file(d): d for d in frozen_digests(own)}
-
     def read_weights(self) -> list[bytes]:
-        return [self._read(file, checksum) for file, checksum in self._weight_files().items()]
+        own = self._read(member_file(self.name), self.sha256)
+        return [own, *(self._read(frozen_file(digest), digest) for digest in frozen_digests(own))]
 
     def tensors(self) -> "dict[str, Tensor]":
         from safetensors.torch import load

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from io import BytesIO
 
 import numpy as np
 from safetensors import SafetensorError
@@ -38,7 +37,7 @@ def read_arrays(storage: Storage, file: str) -> dict[str, np.ndarray] | None:
     try:
         data = storage.read(file)
         arrays = load(data)
-        checksum = read_metadata(BytesIO(data)).get("sha256")
+        checksum = read_metadata(data).get("sha256")
         if checksum is None:
             return None
         if checksum == _checksum(arrays):

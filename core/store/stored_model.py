@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -95,7 +94,7 @@ class StoredModel[S: AnySpec](ABC):
     def read_files(self) -> dict[str, bytes]:
         """Its own file, and then its frozen layers', by name. Each matches its checksum."""
         own = self._read(self.file, self.sha256)
-        return {self.file: own} | {frozen_file(d): self._read_frozen(d) for d in frozen_digests(BytesIO(own))}
+        return {self.file: own} | {frozen_file(d): self._read_frozen(d) for d in frozen_digests(own)}
 
     def read_weights(self) -> bytes:
         """The whole model, as one safetensors file."""

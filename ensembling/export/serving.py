@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
-from tunesemble.core.config.exported import EXPORT_MANIFEST, FROZEN, member_file, tokenizer_file
+from tunesemble.core.config.exported import EXPORT_MANIFEST, frozen_files, member_file, tokenizer_file
 from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
@@ -65,7 +65,7 @@ class Export:
         }
         if storage.is_local or download:
             tokenizers = {tokenizer_file(digest) for spec in specs.values() for digest in spec.tokenizers}
-            frozen = (name for name in self.manifest.get("files", ()) if name.startswith(f"{FROZEN}/"))
+            frozen = frozen_files(self.manifest)
             storage = PinnedStorage(storage.url(), [*map(member_file, members), *frozen, *tokenizers])
         self.storage, self.trust_code = storage, trust_code
         self.plugins = read_stored(self.manifest.get("plugins", ()), storage.read, storage.url)
