@@ -217,6 +217,8 @@ def ensemble(
     combiner: str | None = None,
     max_members: int | None = None,
     max_total: int | None = None,
+    max_cost: float | None = None,
+    cascade: bool | None = None,
     folds: int | None = None,
 ) -> dict[str, Any]:
     """Choose each task's ensemble from the stored dev predictions, without training.
@@ -225,9 +227,11 @@ def ensemble(
 
     Args:
         folder: The study folder: a path or a bucket's URL.
-        combiner: A name from `tunesemble.ensembling.COMBINERS`, or "auto" to choose on dev.
+        combiner: A name from `tunesemble.ensembling.COMBINERS`, or "auto" or "all" to choose on dev.
         max_members: The most checkpoints for one task.
         max_total: The most checkpoints for all tasks together.
+        max_cost: The most work for a row, on average, as a multiple of the best single checkpoint's.
+        cascade: For classes, whether later members see only the rows still in doubt.
         folds: The number of cross-validation folds of dev.
 
     Returns:
@@ -239,6 +243,7 @@ def ensemble(
     from tunesemble.stages import ensemble_only
 
     given = {"combiner": combiner, "max_members": max_members, "max_total": max_total, "folds": folds}
+    given |= {"max_cost": max_cost, "cascade": cascade}
     return ensemble_only(folder, {key: value for key, value in given.items() if value is not None})
 
 

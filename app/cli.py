@@ -106,15 +106,25 @@ def search(
 @app.command()
 def ensemble(
     folder: Folder,
-    combiner: Annotated[str | None, typer.Option(help="Force this combiner, or auto.")] = None,
+    combiner: Annotated[str | None, typer.Option(help="Force this combiner; or auto, or all.")] = None,
     max_members: Annotated[int | None, typer.Option(help="Most checkpoints for one task.")] = None,
     max_total: Annotated[int | None, typer.Option(help="Most checkpoints in all.")] = None,
+    max_cost: Annotated[
+        float | None, typer.Option(help="Most work for a row, as a multiple of the best single model's.")
+    ] = None,
+    cascade: Annotated[bool | None, typer.Option(help="Later members see only rows in doubt.")] = None,
     folds: Annotated[int | None, typer.Option(help="Folds of dev.")] = None,
     as_json: Json = False,
 ) -> None:
     """Choose each task's ensemble, without training."""
     result = api.ensemble(
-        folder, combiner=combiner, max_members=max_members, max_total=max_total, folds=folds
+        folder,
+        combiner=combiner,
+        max_members=max_members,
+        max_total=max_total,
+        max_cost=max_cost,
+        cascade=cascade,
+        folds=folds,
     )
     _print(result, as_json, "selection")
 

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval, why_not_measured
 from tunesemble.core.metrics import METRICS, Metric
+from tunesemble.ensembling.budget import Cascade, Plan, Planner, can_cascade
 from tunesemble.ensembling.combine.answers import Calibration, Threshold, recentre
 from tunesemble.ensembling.combine.blend import Blend
-from tunesemble.ensembling.combine.combiners import COMBINERS, fit_among
+from tunesemble.ensembling.combine.combiners import COMBINERS, CONTENDERS, CONTESTS
 from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.sample import Sample
 from tunesemble.ensembling.ensemble import Ensemble
@@ -19,6 +20,7 @@ from tunesemble.ensembling.verdict import judge, judged_out_of_fold
 
 ALL_ROWS = -1  # stands for the final fit among the folds: no row is in it, so none is left out
 EVERY_SIZE_UP_TO = 10  # beyond this, the limits in `by_size` double
+FRONTIER = (0.05, 0.2, 0.5, 1.0, 1.5, 2.0, 3.0)  # the limits on cost that `frontier` tries
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,22 @@ class Dev:
         return sample.of_models(self.pool(fold))
 
 
+class Setting(NamedTuple):
+    combiner: str
+    max_members: int
+    max_cost: float | None = None
+
+
+def budget_of(max_cost: float | None) -> float:
+    """With room for rounding, so that two models which cost 1 each fit in 2."""
+    return np.inf if max_cost is None else max_cost * (1 + 1e-9)
+
+
 @dataclass(frozen=True)
 class Entry:
-    """One combiner under one limit on members, fitted on all of dev."""
+    """One setting, fitted on all of dev."""
 
-    blend: Blend
+    plan: Plan
     threshold: Threshold
     in_sample: float
     out_of_fold: float
@@ -53,13 +66,19 @@ class Entry:
     combined: np.ndarray  # the same without it
 
 
-def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> Ensemble:
-    sample, kind = dev.sample, KINDS[dev.sample.metric.kind]
-    limit = min(max_members, len(dev.usable))
-    names = [name for name, each in COMBINERS.items() if sample.classes or not each.classes_only]
-    entries = dict(zip(names, _cross_fit(dev, [(name, limit) for name in names]), strict=True))
+def hold_contest(dev: Dev, asked: Setting, calibrate: bool) -> Ensemble:
+    sample, kind, combiner = dev.sample, KINDS[dev.sample.metric.kind], asked.combiner
+    asked = asked._replace(max_members=min(asked.max_members, len(dev.usable)))
+    names = [
+        name
+        for name, each in COMBINERS.items()
+        if (name in CONTENDERS or combiner in (name, "all")) and (sample.classes or not each.classes_only)
+    ]
+    entries = dict(
+        zip(names, _cross_fit(dev, [asked._replace(combiner=name) for name in names]), strict=True)
+    )
 
-    if combiner == "auto":
+    if combiner in CONTESTS:
         contenders = {name: entry.predictions for name, entry in entries.items()}
         name, reason = judge(sample, contenders)
         predictions = judged_out_of_fold(sample, contenders, dev.folds)
@@ -74,13 +93,15 @@ def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> 
             predictions = _calibrate(dev, predictions)[1]
     score = _interval(sample, predictions)
 
-    # The baseline is the best of all models, whether or not a limit on the total leaves room for it.
-    expert = _cross_fit(replace(dev, pools=None), [("expert", 1)])[0] if dev.pools else entries["expert"]
+    # The baseline is the best of all models, whether or not the limits leave room for it.
+    expert = entries["expert"]
+    if dev.pools or asked.max_cost:
+        (expert,) = _cross_fit(replace(dev, pools=None), [Setting("expert", 1)])
     gain = paired_interval(sample.metric.name, predictions, expert.predictions, sample.labels, sample.groups)
     reliable = kind.reliability(probabilities, winner.predictions, sample.labels)
     contest = {
         "metric": sample.metric.name,
-        "table": [{"name": name, **_row(entry)} for name, entry in entries.items()],
+        "table": [{"name": name, **_row(dev, entry)} for name, entry in entries.items()],
         "winner": name,
         "reason": reason,
         "dev": score,
@@ -90,12 +111,16 @@ def hold_contest(dev: Dev, combiner: str, max_members: int, calibrate: bool) -> 
         "best_single": _best_single(dev, expert),
         "gain": gain.to_dict(),
         "optimism": None if score["score"] is None else optimism,
-        "by_size": _by_size(dev, name, winner, limit),
+        "by_size": _by_size(dev, asked._replace(combiner=name), winner),
+        "frontier": _frontier(dev, asked._replace(combiner=name), winner),
         "classes": kind.report(predictions, sample.labels),
         "reliability": reliable and reliable.to_dict(),
         "excluded": np.setdiff1d(np.arange(sample.models), dev.usable).tolist(),
     }
-    return Ensemble(name, winner.blend, sample.models, sample.classes, winner.threshold, calibration, contest)
+    blend, stages = winner.plan.blend, winner.plan.stages or None
+    return Ensemble(
+        name, blend, sample.models, sample.classes, winner.threshold, calibration, contest, stages
+    )
 
 
 def _may_read_probabilities(metric: Metric) -> bool:
@@ -103,18 +128,23 @@ def _may_read_probabilities(metric: Metric) -> bool:
     return metric.name == "log_loss" if METRICS.is_ours(metric.name) else not metric.threshold
 
 
-def _cross_fit(dev: Dev, settings: list[tuple[str, int]]) -> list[Entry]:
-    """An entry for each (combiner, limit). Folds are the outer loop, so one copy of the rows is in memory."""
-    blends: dict[tuple[str, int], dict[int, Blend]] = defaultdict(dict)
+def _cross_fit(dev: Dev, settings: list[Setting]) -> list[Entry]:
+    """An entry for each setting. Folds are the outer loop, so one copy of the rows is in memory."""
+    blends: dict[Setting, dict[int, Blend]] = defaultdict(dict)
     for fold in dev.fits if settings else []:
-        sample = dev.without(fold)
-        for name, limit in settings:
-            blends[name, limit][fold] = fit_among(name, sample, dev.pool(fold), limit)
-    return [_entry(dev, blends[setting]) for setting in settings]
+        sample, planners = dev.without(fold), dict[tuple[str, int], Planner]()
+        for setting in settings:
+            name, limit, max_cost = setting
+            blend = planners.setdefault((name, limit), Planner(name, sample, limit)).within(
+                budget_of(max_cost)
+            )
+            blends[setting][fold] = replace(blend, members=dev.pool(fold)[blend.members].tolist())
+    cascades: dict[str, Cascade] = {}  # Settings often share a blend.
+    return [_entry(dev, blends[setting], budget_of(setting.max_cost), cascades) for setting in settings]
 
 
-def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
-    sample, metric = dev.sample, dev.sample.metric
+def _entry(dev: Dev, blends: dict[int, Blend], budget: float, cascades: dict[str, Cascade]) -> Entry:
+    sample, metric, kind = dev.sample, dev.sample.metric, KINDS[dev.sample.metric.kind]
     held_out = {fold: dev.folds == fold for fold in blends if fold != ALL_ROWS}
     combined = np.empty(sample.predictions.shape[1:])
     for fold, rows in held_out.items():
@@ -123,17 +153,29 @@ def _entry(dev: Dev, blends: dict[int, Blend]) -> Entry:
         else:
             combined[rows] = blends[fold].combine(sample.predictions[np.ix_(blends[fold].members, rows)])
 
-    kind = KINDS[metric.kind]
-    threshold = kind.fit_threshold(sample, combined, sample.labels)
-    scorable = recentre(combined, threshold)
+    thresholds = dict.fromkeys(blends, kind.fit_threshold(sample, combined, sample.labels))
     # A metric of ranks is blind to one threshold, but a different one in each fold would mix its order.
-    if threshold is not None and metric.threshold:
-        for rows in held_out.values():
-            from_other_folds = kind.fit_threshold(sample, combined[~rows], sample.labels[~rows])
-            scorable[rows] = recentre(combined[rows], from_other_folds)
+    if thresholds[ALL_ROWS] is not None and metric.threshold:
+        for fold, rows in held_out.items():
+            thresholds[fold] = kind.fit_threshold(sample, combined[~rows], sample.labels[~rows])
 
-    final = blends[ALL_ROWS]
-    in_sample = metric.score(recentre(final.apply(sample.predictions), threshold), sample.labels)
+    # A row's doubt is its distance from the threshold, so the cascade is fitted after that.
+    plans = {fold: Plan.of(blend) for fold, blend in blends.items()}
+    for fold, blend in blends.items():
+        if sample.work and can_cascade(sample, blend):
+            if (key := repr((fold, blend, thresholds[fold]))) not in cascades:
+                made = sample.predictions[blend.members][:, dev.folds != fold]
+                cascades[key] = Cascade(blend, made, sample.work, thresholds[fold])
+            plans[fold] = cascades[key].plan(budget)
+    scorable = np.empty_like(combined)
+    for fold, rows in held_out.items():
+        if sample.cascades:
+            combined[rows] = plans[fold].apply(sample.predictions, np.flatnonzero(rows), thresholds[fold])
+        scorable[rows] = recentre(combined[rows], thresholds[fold])
+
+    final, threshold = plans[ALL_ROWS], thresholds[ALL_ROWS]
+    fitted = final.apply(sample.predictions, np.arange(len(combined)), threshold)
+    in_sample = metric.score(recentre(fitted, threshold), sample.labels)
     return Entry(final, threshold, in_sample, metric.score(scorable, sample.labels), scorable, combined)
 
 
@@ -153,8 +195,12 @@ def _standardised(scores: np.ndarray) -> np.ndarray:
     return (scores - scores.mean()) / scores.std() if np.ptp(scores) else np.zeros_like(scores)
 
 
-def _row(entry: Entry) -> dict[str, Any]:
-    return {"in_sample": entry.in_sample, "out_of_fold": entry.out_of_fold, "members": entry.blend.members}
+def _row(dev: Dev, entry: Entry) -> dict[str, Any]:
+    members, reach = entry.plan.blend.members, entry.plan.reach
+    row = {"in_sample": entry.in_sample, "out_of_fold": entry.out_of_fold, "members": members}
+    if work := dev.sample.work:
+        return row | {"reach": reach, "cost": round(float(work.in_turn(members) @ reach), 6)}
+    return row
 
 
 def _interval(sample: Sample, predictions: np.ndarray) -> dict[str, float | None]:
@@ -162,7 +208,7 @@ def _interval(sample: Sample, predictions: np.ndarray) -> dict[str, float | None
 
 
 def _best_single(dev: Dev, expert: Entry) -> dict[str, Any]:
-    (index,) = expert.blend.members
+    (index,) = expert.plan.blend.members
     models = (dev.sample.predictions[model] for model in dev.usable)
     return {
         "index": index,
@@ -173,8 +219,27 @@ def _best_single(dev: Dev, expert: Entry) -> dict[str, Any]:
     }
 
 
-def _by_size(dev: Dev, name: str, winner: Entry, limit: int) -> list[dict[str, Any]]:
+def _by_size(dev: Dev, won: Setting, winner: Entry) -> list[dict[str, Any]]:
+    limit = won.max_members
     doubling = (EVERY_SIZE_UP_TO << power for power in range(limit.bit_length()))
     sizes = [size for size in (*range(1, EVERY_SIZE_UP_TO), *doubling) if size < limit]
-    entries = [*_cross_fit(dev, [(name, size) for size in sizes]), winner]
-    return [{"limit": size, **_row(entry)} for size, entry in zip([*sizes, limit], entries, strict=True)]
+    entries = [*_cross_fit(dev, [won._replace(max_members=size) for size in sizes]), winner]
+    return [{"limit": size, **_row(dev, entry)} for size, entry in zip([*sizes, limit], entries, strict=True)]
+
+
+def _frontier(dev: Dev, won: Setting, winner: Entry) -> list[dict[str, Any]]:
+    """What the winner gives under other limits on cost, cheapest first. Each cost is listed once."""
+    if not (work := dev.sample.work):
+        return []
+    entries = {won.max_cost: winner}
+    if won.max_cost is not None:
+        (entries[None],) = _cross_fit(dev, [won._replace(max_cost=None)])
+    least = max(work.added([])[dev.pool(fold)].min() for fold in dev.fits)
+    most = _row(dev, entries[None])["cost"]
+    limits = [each for each in FRONTIER if least <= budget_of(each) and each < most and each not in entries]
+    entries |= zip(limits, _cross_fit(dev, [won._replace(max_cost=each) for each in limits]), strict=True)
+    rows: dict[float, dict[str, Any]] = {}
+    for limit, entry in entries.items():
+        row = {"max_cost": limit, "chosen": entry is winner, **_row(dev, entry)}
+        rows.setdefault(row["cost"], row)
+    return [rows[cost] for cost in sorted(rows)]

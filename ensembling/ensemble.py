@@ -1,6 +1,5 @@
 """The frozen result of a fit: all that is needed to combine new predictions."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,9 +10,7 @@ from tunesemble.core.errors import InputError
 from tunesemble.ensembling.combine.answers import ANSWERS, Calibration, Threshold, recentre
 from tunesemble.ensembling.combine.arrays import as_numbers, read_label_predictions, read_predictions
 from tunesemble.ensembling.combine.blend import Blend
-
-# (a member's place in `members`, which rows) -> its predictions for those rows
-Ask = Callable[[int, np.ndarray | slice], np.ndarray]
+from tunesemble.ensembling.combine.cascade import Ask, Stage, run_cascade
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,7 @@ class Ensemble:
             above which that class is predicted. With sets of labels, always: a list with one for each label.
         calibration: What is applied to the combined probabilities. It changes no predicted class.
         contest: Every combiner's scores, and why this one won. docs/ensembling.md lists the keys.
+        cascade: If members run in turn: after each but the last, the margin at which a row stops.
 
     Example:
         Store it as JSON, and serve it by running only its members.
@@ -47,6 +45,7 @@ class Ensemble:
     threshold: Threshold = None
     calibration: Calibration | None = None
     contest: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    cascade: list[Stage] | None = None
 
     @property
     def kind(self) -> str:
@@ -84,19 +83,22 @@ class Ensemble:
     def combine(self, member_predictions: ArrayLike) -> np.ndarray:
         """Probabilities or scores, from only the members' predictions, in the order of `members`."""
         given = _of_models(member_predictions, len(self.members))
-        if isinstance(self.threshold, list):
-            given = read_label_predictions(given, len(self.threshold))
-        else:
-            given = read_predictions(given, self.classes)
-        for member, predictions in zip(self.members, given, strict=True):
-            if not np.isfinite(predictions).all():
-                raise InputError(f"Model {member}, a member of the ensemble, predicted NaN or infinity.")
-        combined = self.blend.combine(given)
-        return ANSWERS[self.kind].calibrate(self.calibration, combined) if self.calibration else combined
+        return self.run(lambda place, rows: given[place, rows])
 
     def run(self, ask: Ask) -> np.ndarray:
-        """What `combine` gives, asking each member for the rows that it is needed for."""
-        return self.combine(np.stack([ask(place, slice(None)) for place in range(len(self.members))]))
+        """What `combine` gives, where `ask(place in members, rows)` predicts just those rows."""
+
+        def checked(place: int, rows: np.ndarray | slice) -> np.ndarray:
+            given = as_numbers(ask(place, rows), "predictions")[None]
+            if not np.isfinite(given).all():
+                member = self.members[place]
+                raise InputError(f"Model {member}, a member of the ensemble, predicted NaN or infinity.")
+            if isinstance(self.threshold, list):
+                return read_label_predictions(given, len(self.threshold))[0]
+            return read_predictions(given, self.classes)[0]
+
+        combined = run_cascade(self.blend, self.cascade or (), self.threshold, checked)
+        return ANSWERS[self.kind].calibrate(self.calibration, combined) if self.calibration else combined
 
     def scorable(self, combined: np.ndarray) -> np.ndarray:
         """What to hand to a metric, so that it sees the same classes as `decide` gives."""
@@ -114,7 +116,9 @@ class Ensemble:
     def from_dict(cls, stored: dict[str, Any]) -> "Ensemble":
         """The inverse of `to_dict`. One that was stored without a calibration predicts without one."""
         calibration = stored.get("calibration") and Calibration(**stored["calibration"])
-        return cls(**{**stored, "blend": Blend(**stored["blend"]), "calibration": calibration})
+        cascade = stored.get("cascade") and [Stage(**stage) for stage in stored["cascade"]]
+        parts = {"blend": Blend(**stored["blend"]), "calibration": calibration, "cascade": cascade}
+        return cls(**stored | parts)
 
     def _combine_all(self, predictions: ArrayLike) -> np.ndarray:
         return self.combine(_of_models(predictions, self.models)[self.members])

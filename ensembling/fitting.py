@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +12,10 @@ from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.intervals import group_codes
 from tunesemble.core.metrics import METRICS
 from tunesemble.ensembling.combine.arrays import finite_models, read_problem
-from tunesemble.ensembling.combine.combiners import COMBINERS, DEFAULT, fit_among
+from tunesemble.ensembling.combine.combiners import COMBINERS, CONTESTS, DEFAULT, fit_among
 from tunesemble.ensembling.combine.sample import Sample
-from tunesemble.ensembling.contest import Dev, hold_contest
+from tunesemble.ensembling.combine.work import Costs, Work
+from tunesemble.ensembling.contest import Dev, Setting, budget_of, hold_contest
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.folds import assign_folds
 from tunesemble.ensembling.pool import choose_pool
@@ -26,7 +27,7 @@ class Problem:
 
     Args:
         names: One for each model. A model that serves several tasks has the same name in each.
-        predictions, labels, metric, groups: As for `fit`.
+        predictions, labels, metric, groups, costs: As for `fit`.
 
     Example:
         >>> Problem(["small", "large"], [[0.4, 0.6], [0.1, 0.9]], [0, 1]).metric
@@ -38,6 +39,7 @@ class Problem:
     labels: ArrayLike
     metric: str = "accuracy"
     groups: ArrayLike | None = None
+    costs: Costs | None = None
 
 
 def fit(
@@ -46,8 +48,11 @@ def fit(
     metric: str = "accuracy",
     *,
     groups: ArrayLike | None = None,
+    costs: Costs | None = None,
     combiner: str = "auto",
     max_members: int = 5,
+    max_cost: float | None = None,
+    cascade: bool = True,
     folds: int = 5,
     seed: int = 0,
     calibrate: bool = True,
@@ -61,8 +66,14 @@ def fit(
             with predictions of models x rows x labels.
         metric: accuracy, macro_f1, matthews, average_precision, log_loss, pearson, spearman or rmse.
         groups: A name or number for each row. Rows that share one never cross a fold or a resample.
-        combiner: A name in `COMBINERS`, or "auto" to let them compete out of fold.
+        costs: Each model's work for a row, in any unit; or a dict of its parts' work by name, where a part
+            that several models have is done once. With `max_cost` they are equal by default. With neither,
+            predicting counts as free.
+        combiner: A name in `COMBINERS`; "auto" to let five of them compete out of fold; or "all".
         max_members: The most models that the ensemble may use.
+        max_cost: The most work for a row, on average, as a multiple of the best single model's.
+        cascade: Whether later members see only the rows still in doubt, where work counts and the metric
+            reads only each row's class.
         folds: How many parts the rows are cut into, for scores out of fold.
         seed: For the folds and the resamples.
         calibrate: Whether to fit a temperature to the out-of-fold probabilities. It changes no class.
@@ -79,9 +90,10 @@ def fit(
         >>> ensemble.predict([[8.0], [6.0]]).tolist()
         [7.0]
     """
-    _check_options(combiner, max_members, folds, seed)
-    dev = _read(Problem([], predictions, labels, metric, groups), combiner, folds, seed, {})
-    return hold_contest(dev, combiner, max_members, calibrate)
+    _check_options(combiner, max_members, max_cost, folds, seed)
+    dev = _read(Problem([], predictions, labels, metric, groups, costs), combiner, folds, seed, {})
+    dev = _with_work(dev, costs, max_cost, cascade)
+    return hold_contest(dev, Setting(combiner, max_members, max_cost), calibrate)
 
 
 def fit_tasks(
@@ -90,6 +102,8 @@ def fit_tasks(
     max_total: int | None = None,
     combiner: str = "auto",
     max_members: int = 5,
+    max_cost: float | None = None,
+    cascade: bool = True,
     folds: int = 5,
     seed: int = 0,
     calibrate: bool = True,
@@ -99,8 +113,8 @@ def fit_tasks(
     Args:
         problems: Each task's `Problem`, by the task's name.
         max_total: The most distinct models over all tasks; None for no limit.
-        combiner, max_members, folds, seed, calibrate: As for `fit`. Where a vote is forced, a regression
-            task takes the mean with the same weights.
+        combiner, max_members, max_cost, cascade, folds, seed, calibrate: As for `fit`. Where a vote is
+            forced, a regression task takes the mean with the same weights.
 
     Returns:
         Each task's ensemble. Its `members` are indices into that task's `names`.
@@ -114,7 +128,7 @@ def fit_tasks(
         >>> fit_tasks(problems)["topic"].members, fit_tasks(problems, max_total=1)["topic"].members
         ([0], [1])
     """
-    _check_options(combiner, max_members, folds, seed)
+    _check_options(combiner, max_members, max_cost, folds, seed)
     if max_total is not None:
         _require_whole("max_total", max_total, 1)
     distinct = {name for problem in problems.values() for name in problem.names}
@@ -130,9 +144,13 @@ def fit_tasks(
             devs[task] = _read(problem, combiners[task], folds, seed, fold_of_group if max_total else {})
             if not len(set(problem.names)) == len(problem.names) == devs[task].sample.models:
                 raise InputError(f"names must be {devs[task].sample.models} different names, one a model.")
+            devs[task] = _with_work(devs[task], problem.costs, max_cost, cascade)
     if max_total:
-        devs = _with_pools(devs, problems, max_members, max_total)
-    return {task: hold_contest(devs[task], combiners[task], max_members, calibrate) for task in problems}
+        devs = _with_pools(devs, problems, max_members, max_total, max_cost)
+    return {
+        task: hold_contest(devs[task], Setting(combiners[task], max_members, max_cost), calibrate)
+        for task in problems
+    }
 
 
 def default_members(problem: Problem, max_members: int) -> list[str]:
@@ -147,10 +165,34 @@ def _suited(combiner: str, metric: str) -> str:
     return (COMBINERS[combiner].for_scores or combiner) if on_scores else combiner
 
 
+def _with_work(dev: Dev, costs: Costs | None, max_cost: float | None, cascade: bool) -> Dev:
+    if costs is None and max_cost is None:
+        return dev
+    sample = dev.sample
+    work = Work.read(np.ones(sample.models) if costs is None else costs, sample.models)
+    work = work.relative_to(dev.usable[sample.of_models(dev.usable).ranking[0]])
+    if (least := work.added([])[dev.usable].min()) > budget_of(max_cost):
+        raise InputError(
+            f"max_cost is {max_cost:g}, but the cheapest model costs {np.ceil(least * 1000 - 1e-6) / 1000:g} "
+            "times the best single one. Allow at least that."
+        )
+    return replace(dev, sample=replace(sample, work=work, cascades=cascade and sample.scores_one_class))
+
+
+def _affordable(dev: Dev, max_cost: float | None) -> Dev:
+    work = dev.sample.work
+    return replace(dev, usable=dev.usable[work.added([])[dev.usable] <= budget_of(max_cost)]) if work else dev
+
+
 def _with_pools(
-    devs: dict[str, Dev], problems: dict[str, Problem], max_members: int, max_total: int
+    given: dict[str, Dev],
+    problems: dict[str, Problem],
+    max_members: int,
+    max_total: int,
+    max_cost: float | None,
 ) -> dict[str, Dev]:
     """The shared pool is chosen again without each fold, so that out-of-fold scores pay for that choice."""
+    devs = {task: _affordable(dev, max_cost) for task, dev in given.items()}
     names = {task: [problems[task].names[model] for model in dev.usable] for task, dev in devs.items()}
     pools: dict[str, dict[int, np.ndarray]] = {task: {} for task in devs}
     for fold in sorted({fold for dev in devs.values() for fold in dev.fits}):
@@ -158,7 +200,7 @@ def _with_pools(
         chosen = choose_pool(samples, names, max_members, max_total)
         for task, dev in devs.items():
             pools[task][fold] = dev.usable[[name in chosen for name in names[task]]]
-    return {task: replace(dev, pools=pools[task]) for task, dev in devs.items()}
+    return {task: replace(dev, pools=pools[task]) for task, dev in given.items()}
 
 
 def _read_sample(problem: Problem, seed: int) -> tuple[Sample, np.ndarray]:
@@ -174,7 +216,7 @@ def _read_sample(problem: Problem, seed: int) -> tuple[Sample, np.ndarray]:
 
 def _read(problem: Problem, combiner: str, folds: int, seed: int, fold_of_group: dict[str, int]) -> Dev:
     sample, usable = _read_sample(problem, seed)
-    if combiner != "auto" and COMBINERS[combiner].classes_only and not sample.classes:
+    if combiner not in CONTESTS and COMBINERS[combiner].classes_only and not sample.classes:
         raise InputError(f"The combiner {combiner} votes on classes, so it cannot combine scores.")
     fold_of_row = assign_folds(sample.groups, problem.groups, folds, seed, fold_of_group)
     if len(np.unique(fold_of_row)) < 2:
@@ -182,10 +224,12 @@ def _read(problem: Problem, combiner: str, folds: int, seed: int, fold_of_group:
     return Dev(sample, fold_of_row, usable)
 
 
-def _check_options(combiner: str, max_members: int, folds: int, seed: int) -> None:
-    if combiner != "auto" and combiner not in COMBINERS:
-        raise InputError(f"Unknown combiner {combiner!r}. {nearest(str(combiner), ['auto', *COMBINERS])}")
+def _check_options(combiner: str, max_members: int, max_cost: float | None, folds: int, seed: int) -> None:
+    if combiner not in (*CONTESTS, *COMBINERS):
+        raise InputError(f"Unknown combiner {combiner!r}. {nearest(str(combiner), [*CONTESTS, *COMBINERS])}")
     _require_whole("max_members", max_members, 1)
+    if max_cost is not None and not (isinstance(max_cost, Real) and 0 < max_cost < np.inf):
+        raise InputError(f"max_cost must be a number above 0, not {max_cost!r}.")
     _require_whole("folds", folds, 2)
     _require_whole("seed", seed, 0)
 

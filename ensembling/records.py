@@ -55,6 +55,9 @@ class Cost(Record):
 class ContestRow(Cost):
     in_sample: float
     out_of_fold: float
+    # The work for a row, as a multiple of the best single checkpoint's, and the share that each member sees.
+    cost: float | None = omitted_if_none()
+    reach: list[float] | None = omitted_if_none()
 
 
 class CombinerRow(ContestRow):
@@ -63,6 +66,11 @@ class CombinerRow(ContestRow):
 
 class SizeRow(ContestRow):
     limit: int
+
+
+class FrontierRow(ContestRow):
+    max_cost: float | None
+    chosen: bool
 
 
 class BestSingle(Estimate):
@@ -86,6 +94,7 @@ class Contest(Record):
     gain: Estimate
     optimism: float | None
     by_size: list[SizeRow] = Field(min_length=1)
+    frontier: list[FrontierRow] = Field(default_factory=list)
     classes: ClassScores | None
     reliability: Reliability | None = None
     excluded: list[int]
@@ -97,6 +106,10 @@ class Contest(Record):
             scores = {"dev": UNMEASURED, "gain": UNMEASURED, "optimism": None, "best_single": single}
             return self.model_copy(update=scores | {"not_measured": reason})
         return self
+
+    @property
+    def rows(self) -> list[ContestRow]:
+        return [*self.table, *self.by_size, *self.frontier]
 
     def shown(self, score: float) -> float | None:
         """Where dev cannot measure the metric, a row's figure serves to rank by but is no score."""
@@ -174,6 +187,7 @@ def choice_digest(
                 [weights_sha256[member] + "+dev" * (member in with_dev) for member in task.members],
                 task.combiner.threshold,
                 task.combiner.to_dict()["blend"] | {"members": None},
+                *(stage.margin for stage in task.combiner.cascade or ()),
             )
             for name, task in tasks.items()
         ]

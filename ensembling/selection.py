@@ -1,6 +1,7 @@
 """Chooses an ensemble for each task of a study folder, from dev predictions alone, and freezes it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint, kept_checkpoints
 from tunesemble.core.store.results import damaged_result, read_result
-from tunesemble.ensembling.combine.combiners import COMBINERS
+from tunesemble.ensembling.combine.combiners import COMBINERS, CONTESTS
+from tunesemble.ensembling.combine.work import Costs, Work
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.fitting import Problem, default_members, fit_tasks
 from tunesemble.ensembling.label_units import in_label_units
 from tunesemble.ensembling.learning_dev import members_to_retrain
+from tunesemble.ensembling.member_work import member_work
 from tunesemble.ensembling.records import (
     Contest,
     Selection,
@@ -32,10 +35,10 @@ SELECTION = "ensemble.json"
 
 
 def check_settings(settings: Ensembling) -> None:
-    if settings.combiner not in ("auto", *COMBINERS):
+    if settings.combiner not in (*CONTESTS, *COMBINERS):
         raise InputError(
             f"ensemble.combiner: unknown combiner {settings.combiner!r}. "
-            f"{nearest(settings.combiner, ['auto', *COMBINERS])}"
+            f"{nearest(settings.combiner, [*CONTESTS, *COMBINERS])}"
         )
 
 
@@ -66,13 +69,15 @@ def choose(folder: StudyFolder, settings: Ensembling) -> Selection:
     refuse_empty(folder)
     made = folder.checkpoints()
     kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(folder.trials())}
-    problems = _problems(folder, list(kept.values()))
+    problems = with_costs(folder, dev_problems(folder, list(kept.values())))
     tasks = {
-        name: _describe(name, ensemble, [kept[member] for member in problems[name].names])
+        name: _describe(
+            name, ensemble, [kept[member] for member in problems[name].names], problems[name].costs or ()
+        )
         for name, ensemble in fit_problems(folder, problems, settings).items()
     }
     named = {task.contest.best_single.name for task in tasks.values()}.union(
-        *(row.members for task in tasks.values() for row in (*task.contest.table, *task.contest.by_size))
+        *(row.members for task in tasks.values() for row in task.contest.rows)
     )
     shares = [
         (kept[m], w) for task in tasks.values() for m, w in zip(task.members, task.weights, strict=True)
@@ -110,7 +115,7 @@ def dev_problem(task: Task, dev: pd.DataFrame, predictions: Mapping[str, np.ndar
     return Problem(list(predictions), stacked, label_array(dev, task), task.metric, dev["group"].to_numpy())
 
 
-def _problems(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, Problem]:
+def dev_problems(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, Problem]:
     problems = {}
     for name, task in folder.tasks.items():
         if candidates := [checkpoint for checkpoint in kept if name in checkpoint.scores]:
@@ -123,25 +128,39 @@ def _problems(folder: StudyFolder, kept: list[Checkpoint]) -> dict[str, Problem]
     return problems
 
 
-def _describe(task: str, ensemble: Ensemble, candidates: list[Checkpoint]) -> TaskSelection:
-    """Members by name instead of by index, each set of them with its cost to serve."""
+def with_costs(folder: StudyFolder, problems: dict[str, Problem]) -> dict[str, Problem]:
+    specs = {each.name: trial.spec for trial in folder.trials() for each in trial.checkpoints}
+    return {
+        task: replace(
+            problem,
+            costs=member_work([specs[name] for name in problem.names], task, folder.examples(task, "dev")),
+        )
+        for task, problem in problems.items()
+    }
 
-    def cost(indices: list[int]) -> dict[str, Any]:
-        members = [candidates[index] for index in indices]
+
+def _describe(task: str, ensemble: Ensemble, candidates: list[Checkpoint], costs: Costs) -> TaskSelection:
+    """Members by name instead of by index, each set of them with its cost to serve."""
+    work = Work.read(costs, len(candidates))
+    alone, timed = work.added([]), np.array([each.row_seconds[task] for each in candidates])
+    # A timing depends on what ran beside it, so checkpoints that do the same work share their median.
+    pace = np.array([np.median(timed[np.isclose(alone, each)]) for each in alone]) / alone
+
+    def served(row: dict[str, Any]) -> dict[str, Any]:
+        members = row["members"]
         return {
-            "members": [member.name for member in members],
-            "rows_per_second": 1 / sum(member.row_seconds[task] for member in members),
-            "bytes": sum(member.weights_bytes for member in members),
+            "members": [candidates[index].name for index in members],
+            "rows_per_second": 1 / float(pace[members] * work.in_turn(members) @ row["reach"]),
+            "bytes": sum(candidates[index].weights_bytes for index in members),
         }
 
     contest = ensemble.contest
-    named = {
-        "table": [row | cost(row["members"]) for row in contest["table"]],
-        "by_size": [row | cost(row["members"]) for row in contest["by_size"]],
-        "best_single": contest["best_single"] | {"name": candidates[contest["best_single"]["index"]].name},
+    named: dict[str, Any] = {
+        key: [row | served(row) for row in contest[key]] for key in ("table", "by_size", "frontier")
     }
+    named["best_single"] = contest["best_single"] | {"name": candidates[contest["best_single"]["index"]].name}
     return TaskSelection(
-        **cost(ensemble.members),
+        **served(contest["by_size"][-1]),
         weights=ensemble.weights,
         combiner=ensemble,
         candidates=len(candidates),
@@ -154,7 +173,7 @@ def needed_checkpoints(folder: StudyFolder) -> set[str]:
 
     The whole contest would cost the driver more than all else that it does for a trial.
     """
-    problems = _problems(folder, kept_checkpoints(folder.trials())).values()
+    problems = dev_problems(folder, kept_checkpoints(folder.trials())).values()
     needed = {name for each in problems for name in default_members(each, folder.study.ensemble.max_members)}
     if frozen := read_selection(folder):
         checkpoints, singles = (

@@ -106,11 +106,17 @@ class Tracking(Section):
 
 
 class Ensembling(Section):
-    combiner: str = Field("auto", description="`auto` lets the combiners compete; a name forces that one")
+    combiner: str = Field(
+        "auto", description="`auto` lets five combiners compete, and `all` every one; a name forces that one"
+    )
     max_members: int = Field(5, ge=1, le=100, description="Most checkpoints for one task")
     max_total: int | None = Field(
         None, ge=1, description="Most checkpoints in all; one that tasks share counts once"
     )
+    max_cost: float | None = Field(
+        None, gt=0, description="Most work for a row, on average, as a multiple of the best single model's"
+    )
+    cascade: bool = Field(True, description="For classes, later members see only the rows still in doubt")
     folds: int = Field(5, ge=2, le=20, description="Folds of dev in which the combiners compete")
     learn_dev: bool | Literal["auto"] = Field(
         "auto",

@@ -39,6 +39,15 @@ class Blend:
         return _LINKS[self.rule](total) if self.rule in _LINKS else total
 
 
+def running_totals(blend: Blend, member_predictions: np.ndarray) -> np.ndarray:
+    """What the first member gives, then the first two and so on, if they take over the others' weight."""
+    weights = np.array(blend.coefficients, np.float32)[:, None, None]
+    totals = (weights * _TERMS[blend.rule](member_predictions)).cumsum(0)
+    totals *= weights.sum() / weights.cumsum(0)
+    totals += np.float32(blend.bias or 0)
+    return _LINKS[blend.rule](totals) if blend.rule in _LINKS else totals
+
+
 def log_probabilities(probabilities: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))
 

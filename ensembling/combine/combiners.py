@@ -10,10 +10,13 @@ import numpy as np
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.greedy import Selection, select
 from tunesemble.ensembling.combine.kinds import KINDS
-from tunesemble.ensembling.combine.losses import metric_loss, smooth_loss
+from tunesemble.ensembling.combine.losses import metric_loss, priced, smooth_loss
 from tunesemble.ensembling.combine.sample import Sample
 
 DEFAULT = "greedy"
+# Those that compete under `auto`. The rest took most of the time and added nothing on unseen rows.
+CONTENDERS = (DEFAULT, "expert", "average", "expert_mean_50", "stacking")
+CONTESTS = ("auto", "all")
 BAGS = 10
 SORTED_START = 3
 
@@ -51,7 +54,10 @@ def fitted_expert_weight(sample: Sample, limit: int, *, vote: bool = False) -> B
 
 
 def greedy(sample: Sample, limit: int, *, sorted_start: int = 0) -> Blend:
-    selection = select(smooth_loss(sample), np.arange(sample.models), limit, sorted_start=sorted_start)
+    loss = smooth_loss(sample)
+    if sample.work and not sample.scores_one_class:  # There a cascade saves more, and loses less.
+        loss = priced(loss, sample.work)
+    selection = select(loss, np.arange(sample.models), limit, sorted_start=sorted_start)
     return _mean_of([selection], limit)
 
 

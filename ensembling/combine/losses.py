@@ -8,12 +8,14 @@ import numpy as np
 from tunesemble.core.metrics import RowLoss, mid_ranks, tie_levels
 from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.sample import Sample
+from tunesemble.ensembling.combine.work import Work
 
 # (models picked so far, with repeats; candidates) -> the loss of the mean after adding each candidate
 Loss = Callable[[list[int], np.ndarray], np.ndarray]
 
 CHUNK_VALUES = 65_536  # candidates go through in chunks that stay in the processor's cache
 RARE_ROWS = 5  # added to each label's, so that one with a row or two does not decide the loss
+PRICE = 0.005  # twice the work must lower the smooth loss by this times ln 2, a third of a percent
 FEW_CLASSES = 8  # up to here a running maximum is several times faster than argmax
 
 
@@ -23,6 +25,17 @@ def smooth_loss(sample: Sample, row_weights: np.ndarray | None = None) -> Loss:
     loss = sample.metric.loss or KINDS[sample.metric.kind].smooth_loss
     build = SMOOTH_LOSSES[loss] if isinstance(loss, str) else partial(_mean_of_rows, loss)
     return build(sample, weights / weights.sum())
+
+
+def priced(loss: Loss, work: Work, budget: float = np.inf) -> Loss:
+    """Raised a little by the members' work, so that each must earn its place; infinite beyond the budget."""
+
+    def with_price(picks: list[int], candidates: np.ndarray) -> np.ndarray:
+        totals = work.together(picks) + work.added(picks)[candidates]
+        fits = (totals <= budget) | np.isin(candidates, picks)
+        return np.where(fits, loss(picks, candidates) * totals**PRICE, np.inf)
+
+    return with_price
 
 
 def metric_loss(sample: Sample) -> Loss:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tunesemble.core.label_thresholds import Counts, fit_thresholds, shift_odds
 from tunesemble.core.metrics import SMALLEST_PROBABILITY, Metric
+from tunesemble.ensembling.combine.work import Work
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +17,8 @@ class Sample:
     metric: Metric  # the one suited to those
     groups: np.ndarray  # [rows], whole numbers; rows that share one are resampled together
     seed: int = 0
+    work: Work | None = None  # in multiples of the best single model's; None if predicting is free
+    cascades: bool = False
 
     @property
     def models(self) -> int:
@@ -25,13 +28,23 @@ class Sample:
     def classes(self) -> int | None:
         return self.predictions.shape[2] if self.predictions.ndim == 3 else None
 
+    @property
+    def scores_one_class(self) -> bool:
+        """Whether the metric reads only each row's class, which later members rarely change."""
+        metric = self.metric
+        return metric.kind == "classification" and (metric.threshold or metric.name == "accuracy")
+
     def of_rows(self, rows: np.ndarray) -> "Sample":
         predictions = self.predictions.take(rows, axis=1)
         return replace(self, predictions=predictions, labels=self.labels[rows], groups=self.groups[rows])
 
     def of_models(self, models: np.ndarray) -> "Sample":
         """`models` is ascending, so that asking for them all needs no copy."""
-        return self if len(models) == self.models else replace(self, predictions=self.predictions[models])
+        if len(models) == self.models:
+            return self
+        return replace(
+            self, predictions=self.predictions[models], work=self.work and self.work.of_models(models)
+        )
 
     def signed_score(self, predictions: np.ndarray) -> float:
         """The metric of one set of predictions, signed so that higher is better."""

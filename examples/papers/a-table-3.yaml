@@ -1,5 +1,5 @@
 # Paper A, table 3 and the ensemble rows of table 2: an expert for each task, combined.
-# `tunesemble ensemble` prints every combiner's dev scores. The holdout stands in for the course's test set.
+# `tunesemble ensemble --combiner all` prints each one's dev scores. The holdout stands in for the test set.
 name: a-table-3
 tasks:
   sst:
@@ -39,4 +39,4 @@ search:
     - {task_weights.sst: 4, perturbation.lambda: 1}
     - {task_weights.quora: 4}
     - {task_weights.sts: 4, pairs: cosine}
-ensemble: {max_members: 3, combiner: expert_vote_50}
+ensemble: {max_members: 3, combiner: expert_vote_50, cascade: false}

@@ -39,6 +39,24 @@ def show(result: dict[str, Any]) -> None:
                 for row in contest.by_size
             ),
         )
+        if contest.frontier:
+            show_table(
+                ["max cost", "cost", "out of fold", "rows a second", "size", "members (share of rows)"],
+                (
+                    [
+                        ("none" if row.max_cost is None else f"{row.max_cost:g}") + " *" * row.chosen,
+                        f"{row.cost:.2f}",
+                        number(contest.shown(row.out_of_fold)),
+                        f"{row.rows_per_second:,.0f}",
+                        size(row.bytes),
+                        ", ".join(
+                            f"{short[member]} ({share:.0%})"
+                            for member, share in zip(row.members, row.reach or (), strict=True)
+                        ),
+                    ]
+                    for row in contest.frontier
+                ),
+            )
         say(f"* {contest.reason}")
         if contest.not_measured:
             say(f"The dev score is not measured: {contest.not_measured}.\n")

@@ -10,6 +10,7 @@ from tunesemble.core.errors import InputError
 from tunesemble.core.intervals import group_codes
 from tunesemble.core.metrics import METRICS, Metric
 from tunesemble.ensembling import COMBINERS, Problem, fit, fit_tasks
+from tunesemble.ensembling.combine.combiners import CONTENDERS
 from tunesemble.ensembling.combine.thresholds import best_threshold, recentre
 from tunesemble.ensembling.folds import assign_folds
 from tunesemble.ensembling.optimism import selection_bias
@@ -55,7 +56,8 @@ def test_leaving_one_out_matches_a_refit_by_hand():
 def test_the_contest_reports_a_real_gain_and_its_cost():
     ensemble = fit(*simulate("log_loss", rows=400), "log_loss")
     contest = ensemble.contest
-    assert [row["name"] for row in contest["table"]] == list(COMBINERS)
+    assert [row["name"] for row in contest["table"]] == [name for name in COMBINERS if name in CONTENDERS]
+    assert len(fit(*simulate("log_loss", rows=20), combiner="all").contest["table"]) == len(COMBINERS)
     assert contest["gain"]["low"] > 0
     assert contest["gain"]["score"] == pytest.approx(
         contest["best_single"]["score"] - contest["dev"]["score"]
