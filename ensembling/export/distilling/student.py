@@ -43,14 +43,13 @@ PLAIN = {
 
 
 def as_teacher(export: Export) -> Export:
-    """Votes are too coarse to learn from, so the members' probabilities are averaged instead."""
+    """Every member predicts every row. Votes are too coarse to learn from, so they become a mean."""
     teacher = copy(export)
-    teacher.ensembles = {
-        name: replace(each, blend=replace(each.blend, rule="sum", bias=None), calibration=None)
-        if "vote" in each.blend.rule
-        else each
-        for name, each in export.ensembles.items()
-    }
+    teacher.ensembles = {name: replace(each, cascade=None) for name, each in export.ensembles.items()}
+    for name, each in teacher.ensembles.items():
+        if "vote" in each.blend.rule:
+            mean = replace(each.blend, rule="sum", bias=None)
+            teacher.ensembles[name] = replace(each, blend=mean, calibration=None)
     return teacher
 
 
