@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "check",
+    "convert",
     "demo",
     "distill",
     "ensemble",
@@ -332,6 +333,45 @@ def refit(folder: Location) -> dict[str, Any]:
     from tunesemble.stages import refit_export
 
     return refit_export(folder)
+
+
+@refuses_windows
+@shown_as("conversion")
+def convert(
+    export: Location,
+    to: str,
+    *,
+    out: Location,
+    int8: bool = False,
+    max_loss: float | None = None,
+    task: str | None = None,
+    study: Location | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Write an export in a form that needs neither tunesemble nor, for ONNX, torch.
+
+    The folder appears only once it has given the export's predictions.
+
+    Args:
+        export: An export's folder, or a study folder, which stands for its export.
+        to: "onnx" for any export, or "transformers" for a single model with a plain head.
+        out: The folder to write. It must be new or empty.
+        int8: Whether to quantise the ONNX encoders, if dev shows that little is lost.
+        max_loss: The most dev score that int8 may lose, by default 0.01. For an error such as RMSE it is
+            in standard deviations of the label.
+        task: For transformers: the task's name. It may be left out if there is only one.
+        study: The study folder with the dev rows, if the export no longer lies in it.
+        trust_code: Whether to run the plugins that the export carries, if it needs any.
+
+    Returns:
+        The new `folder`, its `bytes`, any `notes`, and under `tasks` the `checked_rows` and int8's `loss`.
+
+    Example:
+        >>> folder = tunesemble.convert("runs/first", "onnx", out="onnx-model")["folder"]
+    """
+    from tunesemble.ensembling.convert import conversion
+
+    return conversion.convert(export, to, out, int8, max_loss, task, study, trust_code)
 
 
 @refuses_windows

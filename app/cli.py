@@ -176,6 +176,27 @@ def refit(folder: Folder, as_json: Json = False) -> None:
 
 
 @app.command()
+def convert(
+    export: Export,
+    to: Annotated[str, typer.Option(metavar="FORM", help="onnx or transformers.")],
+    out: Annotated[str, typer.Option("--out", "-o", metavar="DIR", help="The new folder to write.")],
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise, if dev shows that little is lost.")] = False,
+    max_loss: Annotated[float | None, typer.Option(help="Most dev score that int8 may lose; 0.01.")] = None,
+    task: Task = None,
+    study: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The study, if the export no longer lies in it.")
+    ] = None,
+    trust_code: TrustCode = False,
+    as_json: Json = False,
+) -> None:
+    """Write an export for onnxruntime or transformers."""
+    result = api.convert(
+        export, to, out=out, int8=int8, max_loss=max_loss, task=task, study=study, trust_code=trust_code
+    )
+    _print(result, as_json, "conversion")
+
+
+@app.command()
 def report(folder: Folder) -> None:
     """Write report.html for a study, finished or not."""
     print(api.report(folder))

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = {
     "core": ["", "config", "data", "models", "store", "training", "starter"],
     "search": ["", "cluster", "tune", "jobs"],
-    "ensembling": ["combine", "", "export"],
+    "ensembling": ["combine", "", "standalone", "export", "convert"],
     "reports": ["", "views", "html", "tracking"],
 }
 BELOW = {"core": set(), "search": {"core"}, "ensembling": {"core"}, "reports": {"core", "ensembling"}}
@@ -27,7 +27,11 @@ FORBIDDEN = {
 }
 # Exports name this module, so it cannot move into the layer that it belongs to.
 PLACED = {("reports", "mlflow_model"): "tracking"}
-SOLE_IMPORTS = {"transformers_loading.py": "transformers", "legacy_bin.py": "pickle"}
+SOLE_IMPORTS = {
+    "transformers_loading.py": "transformers",
+    "transformers_folder.py": "transformers",
+    "legacy_bin.py": "pickle",
+}
 PICKLE_ERROR = ["pickle", "UnpicklingError"]
 MOST_FILES = 16
 SOURCES = {top: sorted((ROOT / top).rglob("*.py")) for top in LAYERS}

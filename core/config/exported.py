@@ -73,6 +73,10 @@ class Member:
     def of(cls, folder: Path) -> "Member":
         """The fine-tuned member with most weight over all tasks, or failing that a frozen one."""
         manifest = json.loads((folder / EXPORT_MANIFEST).read_bytes())
+        if "onnx" in manifest:
+            raise InputError(
+                f"{folder} is in ONNX, which cannot be trained. Name the export that it came from."
+            )
         weights: Counter[str] = Counter()
         for task in manifest["tasks"].values():
             weights.update(dict(zip(task["members"], task["combiner"]["blend"]["coefficients"], strict=True)))

@@ -151,7 +151,7 @@ class TransformersBackbone(Backbone[Padded]):
         start: int = 0,
     ) -> Tensor:
         with self._running(dropout, values.device):
-            pooled = [self._pool_group(pooling, *group, start) for group in _groups(values, inputs)]
+            pooled = [self.pool_group(pooling, *group, start) for group in _groups(values, inputs)]
         return torch.cat(pooled).index_select(0, inputs.places)
 
     @contextmanager
@@ -165,7 +165,7 @@ class TransformersBackbone(Backbone[Padded]):
         ):
             yield
 
-    def _pool_group(
+    def pool_group(
         self, pooling: str, values: Tensor, segments: Tensor, mask: Tensor, start: int = 0
     ) -> Tensor:
         if start:

@@ -40,7 +40,7 @@ def refuse_unloadable(name: str, config: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """transformers reports every pretraining head that goes unused, and draws progress bars."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -67,14 +67,14 @@ def _encoder_of(model: Any) -> Any:
 
 def empty_model(settings: dict[str, Any]) -> Any:
     """Its parameters hold no values yet."""
-    with _quietly(), no_init_weights():
+    with quietly(), no_init_weights():
         config, kind = _classes(settings)
         return _encoder_of(kind(config))
 
 
 def pretrained_model(folder: Path, settings: dict[str, Any]) -> tuple[Any, list[str]]:
     """With the names of the weights that the folder lacks, which transformers fills at random."""
-    with _quietly(), torch.random.fork_rng(devices=[]):
+    with quietly(), torch.random.fork_rng(devices=[]):
         config, kind = _classes(settings)
         # It is given tensors and no folder, so that no file there can make it load anything else.
         model, loading = kind.from_pretrained(
@@ -94,7 +94,7 @@ def converted_tokenizer(
     options = {"do_lower_case": not is_cased()} if (folder / "vocab.txt").is_file() else {}
     advice = f"The encoder {name!r} has no tokenizer.json, and its"
     try:
-        with _quietly():
+        with quietly():
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=False, local_files_only=True, **options
             )

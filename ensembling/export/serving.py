@@ -12,18 +12,17 @@ import numpy as np
 import pandas as pd
 from pydantic import TypeAdapter
 
-from tunesemble.core.config.exported import EXPORT_MANIFEST, frozen_files, member_file, tokenizer_file
+from tunesemble.core.config.exported import EXPORT_MANIFEST, member_file, tokenizer_file
 from tunesemble.core.config.hugging_face import as_frame
 from tunesemble.core.config.sources import ReadOptions
 from tunesemble.core.config.task import Task
 from tunesemble.core.data.examples import CHUNK_ROWS, read_labelled, stream_unlabelled
 from tunesemble.core.data.tables import Source
-from tunesemble.core.errors import InputError, nearest
+from tunesemble.core.errors import InputError
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.store.pinned import PinnedStorage
 from tunesemble.core.store.storage import Storage, canonical
-from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.texts import Texts, read_texts
 from tunesemble.core.user_code import Plugin, Trust, load_stored, read_stored
 from tunesemble.ensembling.combine.answers import ANSWERS, check_cutoff
@@ -31,11 +30,14 @@ from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.export.committee import Committee, predict_together
 from tunesemble.ensembling.export.manifest import read_manifest
 from tunesemble.ensembling.scores import compared, scored
+from tunesemble.ensembling.standalone.predictor import choose_task
+from tunesemble.ensembling.standalone.runtime import Runtime
 
 # A file, a DataFrame, or a list or Series of texts or of pairs of texts.
 type Data = Source | pd.Series | Sequence[str] | Sequence[Sequence[str]]
 # Up to this many, pandas builds a table sooner column by column than from a block.
 FEW_CLASSES = 16
+MODEL_FOLDERS = ("members/", "frozen/", "tokens/", "graphs/", "tfidf/")
 
 
 class Export:
@@ -59,28 +61,43 @@ class Export:
         entries = self.manifest["tasks"]
         self.tasks = {name: Task.model_validate(entry["task"]) for name, entry in entries.items()}
         self.ensembles = {name: Ensemble.from_dict(entry["combiner"]) for name, entry in entries.items()}
-        members = self.manifest["members"]
+        if storage.is_local or download:
+            storage = PinnedStorage(storage.url(), _model_files(self.manifest))
+        self.storage, self.trust_code = storage, trust_code
+        self.plugins = read_stored(self.manifest.get("plugins", ()), storage.read, storage.url)
+        self.members: dict[str, Any] = (
+            Runtime(self.manifest, storage.read, None).members
+            if "onnx" in self.manifest
+            else self._stored_models()
+        )
+
+    def _stored_models(self) -> dict[str, Any]:
+        from tunesemble.core.store.stored_model import StoredModel  # It imports torch.
+
+        members, storage = self.manifest["members"], self.storage
         specs: dict[str, AnySpec] = {
             name: TypeAdapter(AnySpec).validate_python(entry["spec"]) for name, entry in members.items()
         }
-        if storage.is_local or download:
-            tokenizers = {tokenizer_file(digest) for spec in specs.values() for digest in spec.tokenizers}
-            frozen = frozen_files(self.manifest)
-            storage = PinnedStorage(storage.url(), [*map(member_file, members), *frozen, *tokenizers])
-        self.storage, self.trust_code = storage, trust_code
-        self.plugins = read_stored(self.manifest.get("plugins", ()), storage.read, storage.url)
         heads = {spec.code.get("head") for spec in specs.values()}
         self._load([plugin for plugin in self.plugins if plugin.sha256 in heads])
-        self.members = {
+        models = {
             name: StoredModel.of(spec, storage, member_file(name), members[name]["sha256"])
             for name, spec in specs.items()
         }
-        for task, entry in entries.items():
+        for task, entry in self.manifest["tasks"].items():
             for name in entry["members"]:
-                self.members[name].peers[task] = [specs[other] for other in entry["members"] if other != name]
+                models[name].peers[task] = [specs[other] for other in entry["members"] if other != name]
+        return models
 
     def _load(self, plugins: Sequence[Plugin]) -> None:
         load_stored(plugins, self.trust_code, self.storage.url, "pass --trust-code or trust_code=True, or ")
+
+    def load_metric(self, task: Task) -> None:
+        """Predicting needs none, so a user's own is run only when it is asked for."""
+        if not METRICS.is_ours(task.metric):
+            self._load(self.plugins)
+            for plugin in self.plugins:
+                plugin.use()
 
     def __repr__(self) -> str:
         tasks = ", ".join(f"{name!r} ({task.kind})" for name, task in self.tasks.items())
@@ -98,13 +115,7 @@ class Export:
         Example:
             >>> model.task("topic").classes
         """
-        if name is None and len(self.tasks) == 1:
-            return next(iter(self.tasks.values()))
-        if name is None:
-            raise InputError(f"This export has several tasks, so name one: {', '.join(self.tasks)}.")
-        if name not in self.tasks:
-            raise InputError(f"This export has no task {name!r}. {nearest(name, self.tasks)}")
-        return self.tasks[name]
+        return self.tasks[choose_task(name, self.tasks)]
 
     def predict(
         self,
@@ -244,10 +255,7 @@ class Export:
             >>> model.evaluate("labelled.csv", task="topic")["score"]
         """
         known = self.task(task)
-        if not METRICS.is_ours(known.metric):  # Predicting needs no metric, so only now is it asked for.
-            self._load(self.plugins)
-            for plugin in self.plugins:
-                plugin.use()
+        self.load_metric(known)
         if against and _shape(against.task(known.name)) != _shape(known):
             raise InputError(
                 f"The two exports mean different things by {known.name!r}: their classes or texts differ."
@@ -263,6 +271,13 @@ class Export:
         if rival:
             result["against"] = compared(known, predictions, rival[0], examples).to_dict()
         return result
+
+
+def _model_files(manifest: dict[str, Any]) -> set[str]:
+    if "files" in manifest:
+        return {name for name in manifest["files"] if name.startswith(MODEL_FOLDERS)}
+    members = manifest["members"]  # Format 1 has no list, and only encoders.
+    return {*map(member_file, members), *(tokenizer_file(m["spec"]["tokenizer"]) for m in members.values())}
 
 
 def _table(

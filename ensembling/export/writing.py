@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.config.exported import PROOF_ROWS, SEEN, member_file, tokenizer_file
+from tunesemble.core.config.task import Task
 from tunesemble.core.data.seen import NOTHING, Record, union
 from tunesemble.core.errors import RunError
 from tunesemble.core.metrics import METRICS
@@ -136,12 +137,14 @@ def _prove(export: Export, folder: StudyFolder, recorded: Recorded) -> None:
         rows = folder.examples(name, "dev")[:PROOF_ROWS]
         made = member_predictions(name, export.committee(name).members, rows)
         for member, fresh in zip(export.manifest["tasks"][name]["members"], made, strict=True):
-            gaps = (
-                np.abs(fresh - recorded(member, name)[:PROOF_ROWS]).reshape(len(fresh), -1).max(1) / task.std
-            )
-            if not (gaps.mean() <= MEAN_TOLERANCE and gaps.max() <= ROW_TOLERANCE):
-                raise RunError(
-                    f"{member} does not reproduce its stored dev predictions for {name!r}: they differ by "
-                    f"{gaps.mean():.2g} on average and {gaps.max():.2g} at most, "
-                    f"and {MEAN_TOLERANCE} and {ROW_TOLERANCE} are allowed."
-                )
+            fault = f"{member} does not reproduce its stored dev predictions"
+            require_same(fresh, recorded(member, name)[:PROOF_ROWS], task, fault)
+
+
+def require_same(made: np.ndarray, expected: np.ndarray, task: Task, fault: str) -> None:
+    gaps = np.abs(made - expected).reshape(len(made), -1).max(1) / task.std
+    if not (gaps.mean() <= MEAN_TOLERANCE and gaps.max() <= ROW_TOLERANCE):
+        raise RunError(
+            f"{fault} for {task.name!r}: they differ by {gaps.mean():.2g} on average and {gaps.max():.2g} at "
+            f"most, and {MEAN_TOLERANCE} and {ROW_TOLERANCE} are allowed."
+        )

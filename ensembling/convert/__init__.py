@@ -1,0 +1,1 @@
+"""Writes an export in forms that other libraries run."""
