@@ -13,7 +13,7 @@ from tunesemble.core.data.kinds import label_array
 from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.predictions import read_predictions
-from tunesemble.core.store.records import Checkpoint, kept_checkpoints
+from tunesemble.core.store.records import Checkpoint, kept_checkpoints, stored_bytes
 from tunesemble.core.store.results import damaged_result, read_result
 from tunesemble.ensembling.combine.combiners import COMBINERS, CONTESTS
 from tunesemble.ensembling.combine.work import Costs, Work
@@ -151,7 +151,7 @@ def _describe(task: str, ensemble: Ensemble, candidates: list[Checkpoint], costs
         return {
             "members": [candidates[index].name for index in members],
             "rows_per_second": 1 / float(pace[members] * work.in_turn(members) @ row["reach"]),
-            "bytes": sum(candidates[index].weights_bytes for index in members),
+            "bytes": stored_bytes([candidates[index] for index in members]),
         }
 
     contest = ensemble.contest

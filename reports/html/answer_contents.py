@@ -25,8 +25,10 @@ from tunesemble.reports.terminal import counted, listed, settings
 
 GUIDE = (
     "A checkpoint is a model saved part-way through a trial, or at its end. An ensemble runs a few of them "
-    "and combines their predictions by weight. Speeds were measured during the search, on its hardware."
+    "and combines their predictions by weight; in a cascade, later ones see only the rows still in doubt. "
+    "Speeds were measured during the search, on its hardware."
 )
+FRONTIER_NOTE = "Cost is the work for a row, on average, as a multiple of the best single checkpoint's."
 MEMBERS_NOTE = (
     "“Dev alone” is on the very rows that picked the member, so it can exceed the best single's score above."
 )
@@ -43,7 +45,7 @@ def answer(evidence: Evidence) -> Answer:
         f"{size(stored_bytes(members.values()))} in all, "
         f"predicting about {span} rows a second."
     )
-    guide = f"{GUIDE} {evidence.command('ensemble', '--max-members', '2')} chooses a smaller one."
+    guide = f"{GUIDE} {evidence.command('ensemble', '--max-cost', '2')} limits its work."
     return Answer(Verdict(verdict), guide, [_panel(task) for task in evidence.tasks])
 
 
@@ -74,6 +76,7 @@ def cost_table(contest: Contest, title: str, rows: Mapping[Any, ContestRow]) -> 
         {
             title: key,
             "members": len(row.members),
+            "cost": row.cost,
             "dev": contest.shown(row.out_of_fold),
             "in sample": contest.shown(row.in_sample),
             "seconds for 1,000 rows": 1000 / row.rows_per_second,
@@ -81,6 +84,10 @@ def cost_table(contest: Contest, title: str, rows: Mapping[Any, ContestRow]) -> 
         }
         for key, row in rows.items()
     )
+
+
+def _by_size(contest: Contest) -> pd.DataFrame:
+    return cost_table(contest, "at most", {row.limit: row for row in contest.by_size})
 
 
 def _panel(task: TaskEvidence) -> Panel:
@@ -93,10 +100,15 @@ def _panel(task: TaskEvidence) -> Panel:
             task.name, f"The best checkpoint so far predicts {_speed(task):,.0f} rows a second.", blocks
         )
     contest = task.selected.contest
-    costs = cost_table(contest, "at most", {row.limit: row for row in contest.by_size})
-    note = "By number of members; orange is the one chosen, and the band its 95% interval."
+    # A selection from before there was a limit on cost has only the limits on members.
+    frontier = {"none" if row.max_cost is None else f"{row.max_cost:g}": row for row in contest.frontier}
+    costs = cost_table(contest, "max cost", frontier) if frontier else _by_size(contest)
+    chosen = next((place for place, row in enumerate(contest.frontier) if row.chosen), len(costs) - 1)
+    note = "Under tighter and looser limits; orange is the one chosen, and the band its 95% interval."
+    draw = partial(draw_cost, dev=task.dev, chosen=chosen)
     blocks += [
-        Plot("cost", "Score against serving cost", costs.dropna(), partial(draw_cost, dev=task.dev), note),
+        Plot("cost", "Score against serving cost", costs[costs["dev"].notna()], draw, note),
+        Table("frontier", "What each limit gives", costs, FRONTIER_NOTE, formats, layout="folded"),
         Table(
             "combiners",
             "The ways of combining that competed",

@@ -92,14 +92,12 @@ def draw_intervals(axes: Axes, rows: pd.DataFrame, label: str) -> None:
     axes.margins(x=0.1)
 
 
-def draw_cost(axes: Axes, rows: pd.DataFrame, dev: Estimate) -> None:
+def draw_cost(axes: Axes, rows: pd.DataFrame, dev: Estimate, chosen: int) -> None:
     cost, score = "seconds for 1,000 rows", "dev"
     if dev.low is not None and dev.high is not None:
         axes.axhspan(dev.low, dev.high, color=BLUE, alpha=0.07, lw=0)
     axes.plot(rows[cost], rows[score], "o-", color=BLUE, lw=1)
-    axes.plot(rows[cost].iloc[-1], rows[score].iloc[-1], "o", color=ORANGE, markersize=8)
-    for members, x, y in rows[["members", cost, score]].drop_duplicates().itertuples(index=False):
-        axes.annotate(str(members), (x, y), xytext=(0, 6), textcoords="offset points", ha="center")
+    axes.plot(rows[cost][chosen], rows[score][chosen], "o", color=ORANGE, markersize=8)
     axes.set(xlabel=cost, ylabel="dev score")
     axes.margins(0.1, 0.2)
 
