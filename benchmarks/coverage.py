@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tunesemble.core.intervals import interval, paired_interval
-from tunesemble.core.label_thresholds import sigmoid
 from tunesemble.core.metrics import METRICS, Metric
+from tunesemble.core.probabilities import sigmoid
 from tunesemble.ensembling.combine.blend import softmax
 
 POPULATION = 2_000_000  # rows on which the true scores are measured

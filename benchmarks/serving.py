@@ -45,11 +45,21 @@ def prepare(study, work, rows):
         def __init__(self):
             super().__init__()
             self.bert, self.head = as_bert(model, "first", torch.empty(0), {}).bert, model.head(0).dense
-            self.bert.set_attn_implementation("eager")
 
         def forward(self, ids, mask, segments):
-            bias = (1.0 - mask[:, None, None].float()) * torch.finfo(torch.float32).min
-            hidden = self.bert.encoder(self.bert.embeddings(ids, segments), bias).last_hidden_state
+            """Attention is spelled as the optimiser expects. It no longer recognises transformers' own."""
+            bias, size = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0, shape.width // shape.heads
+            hidden = self.bert.embeddings(ids, segments)
+            for layer in self.bert.encoder.layer:
+                own = layer.attention.self
+                query, key, value = (
+                    x.view(*x.size()[:-1], shape.heads, size).permute(0, 2, 1, 3)
+                    for x in (own.query(hidden), own.key(hidden), own.value(hidden))
+                )
+                weights = (query @ key.transpose(-1, -2) / size**0.5 + bias).softmax(-1)
+                context = (weights @ value).permute(0, 2, 1, 3).contiguous()
+                hidden = layer.attention.output(context.view(*context.size()[:-2], shape.width), hidden)
+                hidden = layer.output(layer.intermediate(hidden), hidden)
             return self.head((hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).softmax(1)
 
     names, plain = ["input_ids", "attention_mask", "token_type_ids"], str(work / "plain.onnx")
@@ -66,7 +76,7 @@ def prepare(study, work, rows):
             dynamo=False,
         )
     fused = optimize_model(plain, "bert", shape.heads, shape.width)
-    print("fused:", {name: count for name, count in fused.get_fused_operator_statistics().items() if count})
+    assert fused.get_fused_operator_statistics()["Attention"] == shape.layers, "the peer is not fully fused"
     fused.save_model_to_file(str(work / "fused.onnx"))
     types = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(

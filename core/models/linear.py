@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tunesemble.core.config.task import Task
-from tunesemble.core.label_thresholds import log_odds, sigmoid
 from tunesemble.core.metrics import SMALLEST_PROBABILITY
 from tunesemble.core.models.one_vs_rest import fit_one_vs_rest
+from tunesemble.core.probabilities import log_odds, sigmoid
 
 # scikit-learn's alpha, for features whose mean squared norm is 1.
 PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)

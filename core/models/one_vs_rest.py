@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tunesemble.core.label_thresholds import sigmoid
+from tunesemble.core.probabilities import sigmoid
 
 NEWTON_STEPS, CONJUGATE_STEPS, HALVINGS = 30, 20, 10
 # A label is fitted once a step gains less log likelihood than this for each of its rows.

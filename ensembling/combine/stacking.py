@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tunesemble.core.label_thresholds import log_odds
+from tunesemble.core.probabilities import log_odds
 from tunesemble.ensembling.combine.blend import Blend, label_log_loss, log_probabilities, softmax
 from tunesemble.ensembling.combine.sample import Sample
 

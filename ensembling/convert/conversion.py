@@ -223,7 +223,8 @@ def _loss(
     relative = loss / (task.std if sign < 0 else 1)  # An error is in the labels' units.
     if relative > most:
         raise RunError(
-            f"int8 takes the dev {task.metric} of {task.name!r} from {exact['score']:.4g} to {score:.4g}, a loss of "
-            f"{relative:.3g} where {most:g} is allowed. Leave out --int8, or raise --max-loss."
+            f"int8 takes the dev {task.metric} of {task.name!r} from {exact['score']:.4g} to "
+            f"{score:.4g}, a loss of {relative:.3g} where {most:g} is allowed. Leave out --int8, or raise "
+            "--max-loss."
         )
     return {"metric": task.metric, "dev_rows": len(dev), "dev": score, "exact": exact, "loss": loss}

@@ -166,7 +166,7 @@ def _fill(layer: Any, weight: Tensor | float) -> None:
 
 
 def _pass_through(steps: list[Any], projection: Tensor) -> None:
-    """Sets a dense layer, any norms and a last dense layer to give a multiple of the projection's first rows."""
+    """Makes two dense layers, and any norms between, give a multiple of the projection's first rows."""
     first, *norms, last = steps
     _fill(first, TINY * projection)
     for norm in norms:

@@ -1,1 +1,1 @@
-"""Runs a converted model. It is copied into predictor.py, so it needs only onnxruntime, tokenizers and NumPy."""
+"""Runs a converted model with onnxruntime, tokenizers and NumPy alone. It is copied into predictor.py."""

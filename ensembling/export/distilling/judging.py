@@ -18,10 +18,10 @@ from tunesemble.core.store.folder import StudyFolder
 from tunesemble.core.store.predictions import read_predictions
 from tunesemble.core.store.records import Checkpoint
 from tunesemble.core.store.token_store import read_encoded
+from tunesemble.ensembling.combine.answers import Calibration
 from tunesemble.ensembling.combine.kinds import KINDS
 from tunesemble.ensembling.combine.losses import smooth_loss
 from tunesemble.ensembling.combine.sample import Sample
-from tunesemble.ensembling.combine.temperature import Calibration
 from tunesemble.ensembling.combine.thresholds import recentre
 
 # The share by which a model must lower the loss to unseat a simpler one.
