@@ -91,7 +91,7 @@ def one_draw(
     dev, labels, fresh = arrays["dev"][models][:, rows], arrays["dev_labels"][rows], arrays["fresh"][models]
     score = partial(METRICS[metric].score, labels=arrays["fresh_labels"])
 
-    ensemble = fit(dev, labels, metric)
+    ensemble = fit(dev, labels, metric, combiner="all")
     outcome = {
         "best_single": (score(fresh[ensemble.contest["best_single"]["index"]]), 1),
         "default": (score(ensemble.combine(fresh[ensemble.members])), len(ensemble.members)),
@@ -153,7 +153,7 @@ def speed() -> dict[str, Any]:
 
 
 def large_contest(metric: str) -> dict[str, float]:
-    result = timed(partial(fit, *synthetic(500, 20_000, 5), metric), 1)
+    result = timed(partial(fit, *synthetic(500, 20_000, 5), metric, combiner="all"), 1)
     unit = 1 if sys.platform == "darwin" else 1024
     return {**result, "peak_gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9}
 
@@ -168,7 +168,9 @@ def scale() -> dict[str, Any]:
 def noise() -> dict[str, Any]:
     """Accuracy of 300 models that guess on 200 rows of two classes, as a mean of 100 seeds. Chance is 0.5."""
     randoms = map(np.random.default_rng, range(100))
-    contests = [fit(random.random((300, 200)), random.integers(2, size=200)).contest for random in randoms]
+    contests = [
+        fit(each.random((300, 200)), each.integers(2, size=200), combiner="all").contest for each in randoms
+    ]
     return {
         "greedy_in_sample": np.mean([contest["table"][0]["in_sample"] for contest in contests]),
         "greedy_out_of_fold": np.mean([contest["table"][0]["out_of_fold"] for contest in contests]),

@@ -58,7 +58,9 @@ def contest(labels: int) -> float:
     models = np.array(
         [expit(signal + noise * random.normal(size=signal.shape)) for noise in noises], np.float32
     )
-    return cpu_seconds(partial(fit, models, random.random(signal.shape) < expit(signal), "macro_f1"))
+    return cpu_seconds(
+        partial(fit, models, random.random(signal.shape) < expit(signal), "macro_f1", combiner="all")
+    )
 
 
 def main() -> None:

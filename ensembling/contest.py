@@ -34,6 +34,12 @@ class Dev:
     def fits(self) -> list[int]:
         return [*np.unique(self.folds).tolist(), ALL_ROWS]
 
+    @property
+    def least_cost(self) -> float:
+        """The lowest limit on cost that every fit can meet."""
+        work, pools = self.sample.work, self.pools.values() if self.pools else [self.usable]
+        return max(float(work.added([])[pool].min()) for pool in pools) if work else 0.0
+
     def pool(self, fold: int) -> np.ndarray:
         return self.usable if self.pools is None else self.pools[fold]
 
@@ -229,13 +235,12 @@ def _by_size(dev: Dev, won: Setting, winner: Entry) -> list[dict[str, Any]]:
 
 def _frontier(dev: Dev, won: Setting, winner: Entry) -> list[dict[str, Any]]:
     """What the winner gives under other limits on cost, cheapest first. Each cost is listed once."""
-    if not (work := dev.sample.work):
+    if not dev.sample.work:
         return []
     entries = {won.max_cost: winner}
     if won.max_cost is not None:
         (entries[None],) = _cross_fit(dev, [won._replace(max_cost=None)])
-    least = max(work.added([])[dev.pool(fold)].min() for fold in dev.fits)
-    most = _row(dev, entries[None])["cost"]
+    least, most = dev.least_cost, _row(dev, entries[None])["cost"]
     limits = [each for each in FRONTIER if least <= budget_of(each) and each < most and each not in entries]
     entries |= zip(limits, _cross_fit(dev, [won._replace(max_cost=each) for each in limits]), strict=True)
     rows: dict[float, dict[str, Any]] = {}

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from tunesemble.core.errors import InputError, nearest
 from tunesemble.core.intervals import group_codes
 from tunesemble.core.metrics import METRICS
+from tunesemble.ensembling.budget import Planner
 from tunesemble.ensembling.combine.arrays import finite_models, read_problem
-from tunesemble.ensembling.combine.combiners import COMBINERS, CONTESTS, DEFAULT, fit_among
+from tunesemble.ensembling.combine.combiners import COMBINERS, CONTESTS, DEFAULT
 from tunesemble.ensembling.combine.sample import Sample
 from tunesemble.ensembling.combine.work import Costs, Work
 from tunesemble.ensembling.contest import Dev, Setting, budget_of, hold_contest
@@ -153,11 +154,13 @@ def fit_tasks(
     }
 
 
-def default_members(problem: Problem, max_members: int) -> list[str]:
-    """The default combiner's choice, at a small part of a contest's cost."""
+def default_members(problem: Problem, max_members: int, max_cost: float | None, cascade: bool) -> list[str]:
+    """The default combiner's choice, far sooner than a contest's. Too low a limit gets the cheapest."""
     sample, usable = _read_sample(replace(problem, groups=None), seed=0)  # it makes no folds
-    blend = fit_among(DEFAULT, sample.of_models(usable), usable, max_members)
-    return [problem.names[member] for member in blend.members]
+    dev = _with_work(Dev(sample, sample.groups, usable), problem.costs, None, cascade)
+    planner = Planner(DEFAULT, dev.sample.of_models(usable), max_members)
+    blend = planner.within(max(budget_of(max_cost), dev.least_cost))
+    return [problem.names[member] for member in usable[blend.members]]
 
 
 def _suited(combiner: str, metric: str) -> str:
@@ -171,12 +174,13 @@ def _with_work(dev: Dev, costs: Costs | None, max_cost: float | None, cascade: b
     sample = dev.sample
     work = Work.read(np.ones(sample.models) if costs is None else costs, sample.models)
     work = work.relative_to(dev.usable[sample.of_models(dev.usable).ranking[0]])
-    if (least := work.added([])[dev.usable].min()) > budget_of(max_cost):
+    dev = replace(dev, sample=replace(sample, work=work, cascades=cascade and sample.scores_one_class))
+    if (least := dev.least_cost) > budget_of(max_cost):
         raise InputError(
             f"max_cost is {max_cost:g}, but the cheapest model costs {np.ceil(least * 1000 - 1e-6) / 1000:g} "
             "times the best single one. Allow at least that."
         )
-    return replace(dev, sample=replace(sample, work=work, cascades=cascade and sample.scores_one_class))
+    return dev
 
 
 def _affordable(dev: Dev, max_cost: float | None) -> Dev:

@@ -173,8 +173,9 @@ def needed_checkpoints(folder: StudyFolder) -> set[str]:
 
     The whole contest would cost the driver more than all else that it does for a trial.
     """
-    problems = dev_problems(folder, kept_checkpoints(folder.trials())).values()
-    needed = {name for each in problems for name in default_members(each, folder.study.ensemble.max_members)}
+    problems = with_costs(folder, dev_problems(folder, kept_checkpoints(folder.trials()))).values()
+    limits = folder.study.ensemble.model_dump(include={"max_members", "max_cost", "cascade"})
+    needed = {name for each in problems for name in default_members(each, **limits)}
     if frozen := read_selection(folder):
         checkpoints, singles = (
             folder.checkpoints(),

@@ -27,7 +27,7 @@ class Work:
         if (
             len(own) != models
             or not all(own)
-            or not all(isinstance(a, Real) and 0 < a < np.inf for a in given)
+            or not all(isinstance(a, Real) and 0 < float(a) < np.inf for a in given)
         ):
             raise InputError(f"costs must be {models} numbers above 0, one for each model.")
         needs = np.array([[part in parts for part in amounts] for parts in own])

@@ -17,6 +17,7 @@ from tunesemble.ensembling import Ensemble, Problem, fit, fit_tasks
 from tunesemble.ensembling.combine.blend import Blend
 from tunesemble.ensembling.combine.cascade import Stage
 from tunesemble.ensembling.combine.work import Work
+from tunesemble.ensembling.fitting import default_members
 from tunesemble.ensembling.member_work import member_work
 from tunesemble.reports.views.selection import show
 
@@ -139,6 +140,12 @@ def test_a_member_that_earns_nearly_nothing_is_left_out():
     predictions = labels + error + 0.04 * np.array([[1], [-1]]) * random.normal(size=4000)
     assert len(fit(predictions, labels, "rmse", combiner="greedy").members) == 2
     assert len(fit(predictions, labels, "rmse", combiner="greedy", costs=[1, 1]).members) == 1
+
+
+def test_retention_protects_the_members_that_the_limit_will_need():
+    problem = Problem(list("abcd"), *simulate("rmse", models=4), "rmse", costs=[10, 10, 10, 1])
+    assert default_members(problem, 1, None, True) != ["d"]
+    assert default_members(problem, 1, 0.5, True) == default_members(problem, 1, 1e-9, True) == ["d"]
 
 
 def test_both_limits_hold_together():

@@ -68,10 +68,10 @@ def test_only_checkpoints_with_weights_and_that_task_are_candidates(finished_cop
     assert before["members"][0] not in after["members"]
 
 
-def test_ensembling_again_needs_no_sealed_row_and_shows_every_combiner(finished_copy):
+def test_ensembling_again_needs_no_sealed_row_and_shows_the_contest(finished_copy):
     shutil.rmtree(finished_copy / "sealed")
     printed = printed_by("ensemble", finished_copy, "--combiner", "majority_vote", "--max-members", 3)
-    assert all(name in printed for name in tunesemble.ensembling.COMBINERS)
+    assert all(name in printed for name in ("greedy", "stacking", "max cost"))
     assert "majority_vote was asked for" in printed and "rows a second" in printed
     assert len(read_json(finished_copy / "ensemble.json")["tasks"]["topic"]["members"]) == 3
 
