@@ -113,7 +113,8 @@ def saved_view(folder: StudyFolder) -> tuple[str, str]:
         "selectedColumns": list(widths),
         "columnOrder": list(widths),
         "columnWidths": widths,
-        "compareRunSections": [{"uuid": "settings", "name": "Settings", "display": True}],
+        # The UI sorts sections by name, and this one should come first.
+        "compareRunSections": [{"uuid": "settings", "name": "All trials by setting", "display": True}],
         "compareRunCharts": charts,
     }
     return f"mlflow.sharedViewState.{folder.manifest['id']}", json.dumps(view, ensure_ascii=False)

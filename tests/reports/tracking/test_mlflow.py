@@ -390,6 +390,8 @@ def test_the_ui_in_a_browser(ui, recorded):
         context.set_default_timeout(60_000)
         elsewhere = re.compile(f"^(?!(blob:)?{re.escape(server)}/)")
         context.route(elsewhere, lambda route: (outside.append(route.request.url), route.abort()))
+        # Asked about its assistant, the server would look for model providers at other addresses.
+        context.route(re.compile("/mlflow/assistant"), lambda route: route.abort())
         page = context.new_page()
 
         def has_its_columns():
