@@ -118,6 +118,8 @@ def export_of(folder, *members):
         )
         tasks[task.name] = {"task": task.model_dump(mode="json"), "members": list(entries)}
         tasks[task.name]["combiner"] = ensemble.to_dict()
+        if task.name == "match" and count > 1:
+            tasks["match"]["combiner"]["cascade"] = [{"power": 1.0, "margin": 0.5}] * (count - 1)
     write_manifest(folder, {"format": 2, "digest": "", "tasks": tasks, "members": entries})
     return folder
 
@@ -136,7 +138,7 @@ def family(made_once):
     return lambda name: made_once(f"family-{name}", lambda folder: make_family(folder, name))
 
 
-def test_every_kind_of_task_and_member(family, tmp_path):
+def test_every_kind_of_task_and_member_and_a_cascade(family, tmp_path):
     members = [
         encoder_member(family("bert"), pairs="cross", pooling="pooler", adapter="pal", adapter_size=24),
         encoder_member(family("roberta"), pairs="siamese", pooling="first", adapter="bottleneck"),
