@@ -18,8 +18,9 @@ from torch.profiler import profile
 
 from tunesemble.core.errors import InputError
 from tunesemble.core.models.frozen import states
+from tunesemble.core.models.inference import pool_all
 from tunesemble.core.models.minbert.encoder import Encoder
-from tunesemble.core.models.model import initial_weights
+from tunesemble.core.models.model import Model, initial_weights
 from tunesemble.core.models.pretrained import find_pretrained
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.records import Proposal
@@ -135,3 +136,14 @@ def test_a_workers_next_trial_reuses_the_states_and_learns_the_same(study, folde
     assert reused[0] == 0 < first[0] == alone[0] == other[0]
     assert reused[1:3] == alone[1:3] and reused[1] != first[1]
     assert reused[3] == first[3]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
+def test_predicting_through_kept_states_gives_the_same_vectors(folders, family, precision):
+    spec = make_spec(folders[family], {"frozen": True, "pooling": "first", "tasks": ["match"]})
+    initial = initial_weights(spec, find_pretrained(spec.recipe.encoder))
+    model, sides = Model(spec).adopt(initial, DEVICE, getattr(torch, precision)), train_data(spec)[0].sides
+    kept, whole = [states.States(sides, depth) for depth in (1, 3)], pool_all(model, 0, sides)
+    for used in (kept, kept[:1], kept):  # The first pass fills both tables.
+        assert_close(pool_all(model, 0, sides, used), whole, 1e-4 if precision == "float32" else 0.05)
