@@ -1,5 +1,7 @@
 """Gradient surgery: what to do when tasks pull the shared weights in opposite directions."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,8 +13,9 @@ class Surgery:
     # Whether a step takes one batch of every task instead of one batch.
     joint = False
 
-    def __init__(self, gradient: Tensor, tasks: int) -> None:
-        self.gradient = gradient
+    def __init__(self, gradient: Tensor, tasks: int, unshared: Sequence[slice] = ()) -> None:
+        """`unshared` are the places of the weights that belong to one task: heads and adapters."""
+        self.gradient, self.unshared = gradient, unshared
         self.state: dict[str, Tensor] = {}
 
     def observe(self, task: int) -> None:
@@ -25,18 +28,29 @@ class Surgery:
 class GradientMemory(Surgery):
     """Keeps each task's last gradient and their inner products. The projections need only the latter."""
 
-    def __init__(self, gradient: Tensor, tasks: int) -> None:
-        super().__init__(gradient, tasks)
+    def __init__(self, gradient: Tensor, tasks: int, unshared: Sequence[slice] = ()) -> None:
+        super().__init__(gradient, tasks, unshared)
         self.memory, self.gram = gradient.new_zeros(tasks, len(gradient)), gradient.new_zeros(tasks, tasks)
         self.state = {"memory": self.memory, "gram": self.gram}
 
-    def observe(self, task: int) -> None:
+    def remember(self, task: int) -> None:
         self.memory[task] = self.gradient
+
+    def observe(self, task: int) -> None:
+        self.remember(task)
         self.gram[task] = self.gram[:, task] = torch.stack([row.dot(self.gradient) for row in self.memory])
 
 
 class Gem(GradientMemory):
     """The nearest direction with no negative inner product with any other task's last gradient."""
+
+    def remember(self, task: int) -> None:
+        """Only the shared weights' part. Nothing would oppose the rest, so Adam would move an idle task's
+        head along one old batch's gradient at every step.
+        """
+        super().remember(task)
+        for places in self.unshared:
+            self.memory[task, places].zero_()
 
     def observe(self, task: int) -> None:
         super().observe(task)

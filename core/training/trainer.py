@@ -68,7 +68,13 @@ class Trainer:
         self.optimiser = Optimiser(self.learner.model, self.learner.weights, self.learner.gradient)
         self.generator = torch.Generator(device)
         self.regularisers = [unit(self.learner, self.generator) for unit in regularisers_of(spec)]
-        self.surgery = SURGERIES[recipe.surgery](self.learner.gradient.vector, len(data))
+        flat = self.learner.weights
+        unshared = [
+            slice(*flat.bounds[index : index + 2])
+            for index, name in enumerate(flat.names)
+            if not self.learner.model.roles[name].in_encoder
+        ]
+        self.surgery = SURGERIES[recipe.surgery](self.learner.gradient.vector, len(data), unshared)
         compete = tasks_compete(recipe, spec.tasks)
         weights = [recipe.task_weights[task.name] if compete else 1.0 for task in spec.tasks]
         self.weighting = WEIGHTINGS[recipe.task_weighting](torch.tensor(weights, device=device))

@@ -67,6 +67,18 @@ def test_gem_remembers_a_gradient_as_it_was_before_projection():
     assert_close(operate("gem", [[0, -1, 0], [1, 1, 0], [0, -2, 1]]), [1, -1, 1])
 
 
+def test_gem_projects_the_encoders_gradient_and_gives_none_to_another_tasks_head(encoder):
+    trainer = make_trainer(encoder, {"surgery": "gem", "sampling": "round_robin", "clip": None})
+    gradient, projections = trainer.learner.gradient, 0
+    for [(task, _)] in trainer.plan[:12]:
+        trainer.step()
+        projections += bool((trainer.surgery.gram[task] < 0).any())
+        for name, piece in zip(trainer.learner.weights.names, gradient.pieces, strict=True):
+            if name.startswith("heads."):
+                assert bool(piece.any()) == name.startswith(f"heads.{task}.")
+    assert projections
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_pcgrad_matches_its_formula(seed):
     random = np.random.default_rng(seed)
