@@ -93,18 +93,17 @@ def main():
     predict = globals()[job["pipeline"]](*job["arguments"])
     predict(["The first text."])
     result = {"first_seconds": time.time() - job["started"]}
-    if job["texts"]:
-        clock, texts = getattr(time, job["clock"]), json.loads(Path(job["texts"]).read_text())
+    clock, texts = getattr(time, job["clock"]), json.loads(Path(job["texts"]).read_text())
 
-        def seconds(rows):
-            started = clock()
-            result["classes"] = predict(rows).argmax(1).tolist()
-            return clock() - started
+    def seconds(rows):
+        started = clock()
+        result["classes"] = predict(rows).argmax(1).tolist()
+        return clock() - started
 
-        alone = sorted(seconds([text]) for text in texts[:60])
-        result["one_row_ms"] = 1000 * alone[len(alone) // 2]
-        seconds(texts[:80])
-        result["rows_a_second"] = len(texts) / seconds(texts)
+    alone = sorted(seconds([text]) for text in texts[:60])
+    result["one_row_ms"] = 1000 * alone[len(alone) // 2]
+    seconds(texts[:80])
+    result["rows_a_second"] = len(texts) / seconds(texts)
     print(json.dumps(result))
 
 

@@ -130,8 +130,9 @@ def _proof_rows(export: Export, task: Task, folder: StudyFolder | None) -> pd.Da
     for member in export.committee(task.name).members:
         if isinstance(member, StoredEncoder):
             backend = member.tokenizer.backend
-            drawn = set(random.integers(backend.get_vocab_size(), size=50).tolist())
-            words += [backend.decode([i]) for i in sorted(drawn - set(backend.get_added_tokens_decoder()))]
+            drawn = random.integers(backend.get_vocab_size(), size=50).tolist()
+            special = {token.content for token in backend.get_added_tokens_decoder().values()}
+            words += [word for i in drawn if (word := backend.decode([i]).strip()) not in special]
     columns = list(TEXT_COLUMNS[: len(task.text)])
     made_up = {
         column: [clean_text(" ".join(random.choice(words, n))) for n in random.permutation(MADE_UP_LENGTHS)]
