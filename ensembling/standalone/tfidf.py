@@ -60,7 +60,7 @@ class TfidfModel:
         parts = [np.array([vector.get(term, 0.0) for term in terms]) for vector in vectors]
         if len(parts) == 2:
             parts += [abs(parts[0] - parts[1]), np.minimum(*parts)]
-        return sum(part @ weight[terms] for part, weight in zip(parts, self.weight, strict=True))
+        return np.einsum("pt,pto->o", parts, self.weight[:, terms])
 
     def _vector(self, text: str) -> dict[int, float]:
         words, (least, most) = _WORD.findall(text), self.settings["word"]
