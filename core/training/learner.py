@@ -130,8 +130,8 @@ class Batcher:
         if spec.trains_on_pooled:
             self.pooled = [pool_all(learner.model, task, sides) for task, sides in enumerate(self.sides)]
         self.fillers = {task: Filler(self.encoder, self.sides[task], own) for task, own in states.items()}
-        for task, own in states.items():
-            self.sides[task] = own.places
+        for number, own in states.items():
+            self.sides[number] = own.places
         self.collators: list[Callable[[np.ndarray], Collated]] = [
             partial(self.encoder.collate, sides, device=self.device) for sides in self.sides
         ]
