@@ -14,7 +14,7 @@ from tunesemble.ensembling.combine.losses import metric_loss, priced, smooth_los
 from tunesemble.ensembling.combine.sample import Sample
 
 DEFAULT = "greedy"
-# Those that compete under `auto`. The rest took most of the time and added nothing on unseen rows.
+# Those that compete under `auto`. The rest double a contest's time, and seldom help on unseen rows.
 CONTENDERS = (DEFAULT, "expert", "average", "expert_mean_50", "stacking")
 CONTESTS = ("auto", "all")
 BAGS = 10
