@@ -136,8 +136,9 @@ def test_shared_work_counts_once_and_cheap_models_may_beat_a_dear_one():
 
 def test_a_member_that_earns_nearly_nothing_is_left_out():
     random = np.random.default_rng(0)
-    labels, error = random.normal(size=(2, 4000))
-    predictions = labels + error + 0.04 * np.array([[1], [-1]]) * random.normal(size=4000)
+    labels = random.normal(size=200)
+    error, own = np.tile([1, -1], 100), np.tile([0.02, 0.02, -0.02, -0.02], 50)
+    predictions = [labels + error + own, labels + error - own]
     assert len(fit(predictions, labels, "rmse", combiner="greedy").members) == 2
     assert len(fit(predictions, labels, "rmse", combiner="greedy", costs=[1, 1]).members) == 1
 
