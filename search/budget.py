@@ -1,6 +1,5 @@
 """How much of a time budget must be left for choosing, exporting and scoring the ensemble."""
 
-import os
 import time
 from statistics import median
 
@@ -84,4 +83,6 @@ def _learning_dev_seconds(
 def _speed_up(checkpoint: Checkpoint) -> float:
     if checkpoint.device != "cpu" or not checkpoint.threads:
         return 1.0
-    return max(1.0, min(os.process_cpu_count() or 1, MOST_THREADS) / checkpoint.threads) ** THREAD_SCALING
+    from joblib import cpu_count  # Unlike Python's own, it respects a container's quota, as Ray does.
+
+    return max(1.0, min(cpu_count(), MOST_THREADS) / checkpoint.threads) ** THREAD_SCALING

@@ -1,7 +1,6 @@
 """The time kept back for the export."""
 
-import os
-
+import joblib
 import pytest
 from support.made_up_study import add_trials, start, table, task
 
@@ -29,7 +28,7 @@ def test_another_encoders_best_is_allowed_for_though_many_score_higher(folder, e
 
 
 def test_less_is_kept_back_when_the_export_has_more_cores_than_a_trial(folder, monkeypatch):
-    monkeypatch.setattr(os, "process_cpu_count", lambda: 4)
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 4)
     trials, kept = add_trials(folder, [{}]).trials(), {}
     for device, threads in [("cpu", 1), ("cpu", 4), ("cuda", 1)]:
         changed(trials[0], row_seconds={"topic": 1.0}, threads=threads, device=device)
