@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
+from tunesemble.core.registry import PLUGIN_MODULE
+
 # New objects between two collections; Python's default is 2,000.
 THRESHOLD = 100_000
 
@@ -34,13 +36,13 @@ def freeze_imports() -> None:
 def quick_exit() -> Iterator[None]:
     """After a `sys.exit` inside, threads and exit handlers finish as usual, but those objects are not freed.
 
-    Freeing them one by one takes two seconds.
+    Freeing them one by one takes two seconds. A plugin may count on it, as for a file that it left open.
     """
     status = None
 
     def end() -> None:
         with suppress(OSError):  # Python reports output that could not be written.
-            if isinstance(status, int):
+            if isinstance(status, int) and not any(name.startswith(PLUGIN_MODULE) for name in [*sys.modules]):
                 for stream in filter(None, (sys.stdout, sys.stderr)):
                     stream.flush()
                 os._exit(status)

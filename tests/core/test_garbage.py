@@ -32,3 +32,10 @@ def test_output_threads_handlers_and_the_status_survive(ending, status, freed):
     )
     assert done.returncode == status
     assert sorted(done.stdout.split()) == [*freed, "handler", "result", "thread"]
+
+
+def test_a_file_that_a_plugin_left_open_is_written(tmp_path):
+    source = b"log = open('log', 'w'); log.write('kept')"
+    ending = f"from tunesemble.core.user_code import Plugin; Plugin('p.py', {source}).load(); sys.exit()"
+    subprocess.run([sys.executable, "-c", SCRIPT.format(ending=ending)], cwd=tmp_path, check=True)
+    assert (tmp_path / "log").read_text() == "kept"
