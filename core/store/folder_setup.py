@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunesemble.core.config.dimensions import Choices, Dimension
+from tunesemble.core.config.exported import FROZEN
 from tunesemble.core.config.schema import Section
 from tunesemble.core.config.study import Study
 from tunesemble.core.config.study_file import FILE_KEYS
@@ -100,6 +101,7 @@ def set_up(
     """The folder, now holding this study, and what differs from the last run. Needs the lease."""
     refuse_unusable(storage, study, dataset)
     storage.sweep()
+    storage.sweep(FROZEN)
     is_new = not storage.exists(MANIFEST)
     if is_new:
         manifest: dict[str, Any] = {

@@ -147,3 +147,8 @@ def test_predicting_through_kept_states_gives_the_same_vectors(folders, family, 
     kept, whole = [states.States(sides, depth) for depth in (1, 3)], pool_all(model, 0, sides)
     for used in (kept, kept[:1], kept):  # The first pass fills both tables.
         assert_close(pool_all(model, 0, sides, used), whole, 1e-4 if precision == "float32" else 0.05)
+
+
+def test_a_layer_that_a_killed_worker_left_half_written_is_removed(study, tmp_path):
+    open_folder(study, tmp_path / "out").storage.write(draft := f"frozen/.partial-{'a' * 32}", b"half")
+    assert not open_folder(study, tmp_path / "out").storage.exists(draft)
