@@ -54,7 +54,6 @@ def attach_export(client: MlflowClient, model: LoggedModel, folder: StudyFolder)
         if (target / EXPORT_MANIFEST).exists():
             _share_space(storage, names, target)
         else:
-            shutil.rmtree(target, ignore_errors=True)
             _gather(storage, names, target)
     elif EXPORT_MANIFEST not in {file.path for file in client.list_logged_model_artifacts(model.model_id)}:
         say("Uploading the export to MLflow. Set tracking.upload to false to leave it out.", stderr=True)
@@ -98,6 +97,7 @@ def _path(location: str) -> Path:
 def _gather(storage: Storage, names: list[str], target: Path) -> None:
     for name in names:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).unlink(missing_ok=True)  # From an attempt that was cut short.
         try:
             (target / name).hardlink_to(storage.url(f"export/{name}"))
         except OSError:  # A bucket, another disk, or one without hard links.

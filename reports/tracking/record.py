@@ -25,6 +25,7 @@ from tunesemble.reports.tracking.tracker import (
     chosen_uri,
     local_home,
     prepare_database,
+    sqlite_file,
     tracking_uri,
 )
 
@@ -122,10 +123,12 @@ class MlflowRecord:
         usual, spare = _experiment_names(self.folder)
         existing = self.client.get_experiment_by_name(usual)
         is_server = tracking_uri(self.folder).startswith(("http", "databricks"))
+        # Studies of one name share the place, so it must outlive the folder of the first.
+        shared = sqlite_file(chosen_uri(self.folder))
         try:
             return self.client.create_experiment(
                 spare if existing and existing.lifecycle_stage == "deleted" else usual,
-                None if is_server else artifact_root(local_home(self.folder)),
+                None if is_server else artifact_root(shared.parent if shared else local_home(self.folder)),
                 view.EXPERIMENT_TAGS,
             )
         except MlflowException:
@@ -175,10 +178,14 @@ class MlflowRecord:
                 self._mark_deleted(run)
                 yield
         self._sync_study(self.runs[STUDY], trials, summary, active)
-        if summary and not active and not self.runs[STUDY].deleted and self.folder.study.tracking.upload:
-            self.uploading = True
-            self._attach_files(self.runs[STUDY], summary)
-            self.uploading = False
+        if summary and not active and not (study := self.runs[STUDY]).deleted:
+            if self.folder.study.tracking.upload:
+                self.uploading = True
+                self._attach_files(study, summary)
+                self.uploading = False
+            for name, model in self._models(study).items() if not chosen_uri(self.folder) else ():
+                if name != _export_name(summary):
+                    artifacts.release_export(self.client, model)
 
     def _attach_files(self, run: _Run, summary: Summary) -> None:
         storage, manifest = self.folder.storage, f"export/{EXPORT_MANIFEST}"
@@ -187,12 +194,9 @@ class MlflowRecord:
         if is_due and storage.exists(view.REPORT):
             artifacts.attach_report(self.client, run.id, self.folder)
             self.client.set_tag(run.id, REPORT_TAG, str(summary.created))
-        for name, model in self._models(run).items():
-            if name != _export_name(summary):
-                if not chosen_uri(self.folder):
-                    artifacts.release_export(self.client, model)
-            elif storage.exists(manifest) and storage.read_json(manifest)["digest"] == summary.digest:
-                artifacts.attach_export(self.client, model, self.folder)
+        model = self._models(run).get(_export_name(summary))
+        if model and storage.exists(manifest) and storage.read_json(manifest)["digest"] == summary.digest:
+            artifacts.attach_export(self.client, model, self.folder)
 
     def _mark_deleted(self, run: _Run) -> None:
         """Its number and its files' names may by now belong to another trial."""

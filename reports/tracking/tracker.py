@@ -82,15 +82,19 @@ def describe(error: Exception) -> str:
     return without_password(str(cause)).strip().partition("\n")[0][:200] or type(cause).__name__
 
 
-def prepare_shared_database(uri: str | None) -> None:
-    """Creates or migrates the user's SQLite file, if `uri` is one. MLflow fails if two do so at once."""
+def sqlite_file(uri: str | None) -> Path | None:
     from sqlalchemy import make_url
 
-    if uri and uri.startswith("sqlite") and (path := make_url(uri).database):
-        with FileLock(f"{path}.lock"):
-            if not Path(path).exists():
-                _create_database(Path(path))
-            _open_and_disconnect(Path(path))
+    return Path(path) if uri and uri.startswith("sqlite") and (path := make_url(uri).database) else None
+
+
+def prepare_shared_database(uri: str | None) -> None:
+    """Creates or migrates the user's SQLite file, if `uri` is one. MLflow fails if two do so at once."""
+    if database := sqlite_file(uri):
+        with FileLock(f"{database}.lock"):
+            if not database.exists():
+                _create_database(database)
+            _open_and_disconnect(database)
 
 
 def prepare_database(home: Path) -> None:

@@ -192,6 +192,39 @@ def test_a_registered_model_takes_no_space_and_outlives_a_move_and_later_exports
     assert registry(tracking_uri(folder), "ours") == expected
 
 
+def with_tracking(folder, **tracking):
+    manifest = folder.storage.read_json("study.json")
+    manifest["study"]["tracking"] = tracking
+    folder.storage.write_json("study.json", manifest)
+    return StudyFolder(folder.storage.url())
+
+
+def test_a_replaced_export_is_freed_though_uploads_have_been_turned_off(moved):
+    root = Path(with_tracking(moved, upload=False).storage.url())
+    assert any((root / "mlflow-artifacts").rglob("*.safetensors"))
+    tunesemble.ensemble(root, max_members=1)
+    tunesemble.export(root)
+    assert not any((root / "mlflow-artifacts").rglob("*.safetensors"))
+
+
+def test_finishing_a_models_files_keeps_those_that_the_user_logged(moved):
+    catch_up(moved)
+    (manifest,) = Path(moved.storage.url("mlflow-artifacts")).rglob("export.json")
+    manifest.unlink()
+    manifest.with_name("card.md").write_text("mine")
+    catch_up(moved)
+    assert manifest.samefile(moved.storage.url("export/export.json"))
+    assert manifest.with_name("card.md").read_text() == "mine"
+
+
+def test_a_model_in_a_shared_database_outlives_the_study_folder(moved, registry, tmp_path):
+    uri = f"sqlite:///{tmp_path}/team/shared.db"
+    catch_up(folder := with_tracking(moved, uri=uri))
+    (model,), expected = exports(folder), tunesemble.predict(folder.storage.url(), ROWS, "score")
+    shutil.rmtree(folder.storage.url())
+    assert registry(uri, "shared", register=model) == expected["prediction"].tolist()
+
+
 def test_a_database_that_is_deleted_cut_short_or_damaged_is_rebuilt(moved, capsys):
     database = Path(moved.storage.url("mlflow.db"))
     catch_up(moved)
