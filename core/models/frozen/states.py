@@ -43,7 +43,7 @@ class States:
 def states_within(splits: Sequence[Sequence[Sequences]], spec: ModelSpec) -> dict[int, States]:
     """By place, empty tables for as many of these splits as there is room for, in their order.
 
-    The room is what freezing saves in gradients and optimiser state, so no trial needs more memory for it.
+    The room is what `cost` allows for the frozen weights' gradients and moments, so its estimates hold.
     """
     shape, kept = spec.architecture, {}
     trained = shape.products_per_token * (1 - spec.fixed_layers / shape.layers)
