@@ -1,5 +1,6 @@
 """Texts on their way to a model, and labels on their way back. It needs NumPy alone."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -13,6 +14,7 @@ TEXT_COLUMNS = ("text_a", "text_b")
 MAX_FIELD_CHARS = 1_000_000
 TOO_LONG = f"over the limit of {MAX_FIELD_CHARS:,} characters"
 JOINER = "|"  # between the labels of a multi-label prediction
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 # An examples frame, or a dict with an array for each of its text columns.
 type Texts = Any
@@ -29,7 +31,8 @@ def clean_text(text: str) -> str:
 
 def read_texts(items: Iterable[Any], task: str, count: int) -> dict[str, np.ndarray]:
     """From a caller's texts, or pairs of them if `count` is 2."""
-    if isinstance(items, str | bytes | Mapping | set) or not isinstance(items, Iterable):
+    is_table = hasattr(items, "columns")  # Its items would be the columns' names.
+    if is_table or isinstance(items, str | bytes | Mapping | set) or not isinstance(items, Iterable):
         raise InputError(f"Give a list of texts, not a {type(items).__name__}.")
     rows = [[item] if isinstance(item, str) else item for item in items]
     for number, row in enumerate(rows, 1):
@@ -45,6 +48,8 @@ def read_texts(items: Iterable[Any], task: str, count: int) -> dict[str, np.ndar
             )
         if max(map(len, row)) > MAX_FIELD_CHARS:
             raise InputError(f"Item {number} is {TOO_LONG}")
+        if any(map(_SURROGATE.search, row)):
+            raise InputError(f"Item {number} is not valid Unicode: it has half of a surrogate pair.")
     table = np.array([[clean_text(text) for text in row] for row in rows], object).reshape(-1, count)
     return dict(zip(TEXT_COLUMNS, table.T, strict=False))
 

@@ -17,15 +17,14 @@ from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.metrics import METRICS
 from tunesemble.core.store.folder import MANIFEST, StudyFolder
 from tunesemble.core.store.ownership import RESULT_FOLDERS
-from tunesemble.core.store.records import kept_checkpoints
 from tunesemble.core.store.storage import Storage, canonical
-from tunesemble.core.store.stored_model import StoredEncoder, StoredModel
+from tunesemble.core.store.stored_model import StoredEncoder
 from tunesemble.core.texts import TEXT_COLUMNS, clean_text
 from tunesemble.core.user_code import Trust
 from tunesemble.ensembling.convert.onnx_folder import write_onnx
 from tunesemble.ensembling.export.committee import Committee, member_predictions
 from tunesemble.ensembling.export.serving import Export
-from tunesemble.ensembling.export.writing import require_same
+from tunesemble.ensembling.export.writing import members_before_dev, require_same
 from tunesemble.ensembling.scores import compared, estimate
 
 Location = str | os.PathLike[str]
@@ -98,14 +97,15 @@ def _new_folder(out: Location) -> Iterator[Path]:
         raise InputError(f"{out} is where the study keeps its own results. Name another folder.")
     if target.files() or (target.is_local and Path(target.root).is_file()):
         raise InputError(f"{out} is already there. Name a new folder, or delete that one.")
-    if target.is_local:
+    if target.is_local and not Path(target.root).exists():
         with target.creating("") as draft:
             draft.mkdir()
             yield draft
         return
     with target.drafting() as draft:
         yield draft
-        # A bucket cannot rename a folder, so the file that readers look for goes last.
+        # A bucket cannot rename a folder, and an empty one may be mounted, private or someone's working
+        # folder. So the files move one by one, and the one that readers look for goes last.
         files = [file for file in draft.rglob("*") if file.is_file()]
         for file in sorted(files, key=lambda file: file.name in (EXPORT_MANIFEST, "config.json")):
             target.put(file, file.relative_to(draft).as_posix())
@@ -181,12 +181,10 @@ def _judge_int8(
     export: Export, folder: StudyFolder, draft: Path, max_loss: float, notes: list[str]
 ) -> dict[str, Any]:
     """A member that has learnt dev is too sure of those rows to lose any, so its earlier self is judged."""
-    kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(folder.trials())}
-    learnt = export.manifest.get("with_dev", [])
-    earlier = {name: StoredModel.of_checkpoint(folder, kept[name]) for name in learnt if name in kept}
-    earlier = {
-        name: model for name, model in earlier.items() if model.spec.tasks == export.members[name].spec.tasks
-    }
+    learnt = members_before_dev(folder, export)
+    earlier = {name: model for name, model in learnt.items() if model}
+    if earlier:
+        notes.append("Members that have learnt dev were scored as they were before that.")
     if len(earlier) < len(learnt):
         notes.append(
             "A member has learnt dev, so int8 may lose more on new rows. `evaluate --against` shows that."

@@ -7,6 +7,7 @@ attention is flat.
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +133,8 @@ def write_transformers(
     last.bias.copy_(bias)
     stock.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # That library lets only their owner read them.
+        shutil.copymode(folder / "config.json", weights)
 
 
 def _final_head(head: Any, task: Task, ensemble: Ensemble) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from tunesemble.core.config.exported import EXPORT_MANIFEST
 from tunesemble.core.store.folder import refuse_newer_format
 from tunesemble.core.store.ownership import checksums
 from tunesemble.core.store.storage import Damaged, Storage
+from tunesemble.ensembling.standalone.checksum import json_checksum
 
 _ADVICE = "Restore it, or export again."
 
@@ -17,7 +18,7 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     """It vouches for the files that are in the folder now."""
     files = {name: checksum for name, checksum in checksums(folder).items() if name != EXPORT_MANIFEST}
     content = manifest | {"files": files}
-    Storage(folder).write_json(EXPORT_MANIFEST, content | {"checksum": _checksum(content)})
+    Storage(folder).write_json(EXPORT_MANIFEST, content | {"checksum": json_checksum(content)})
 
 
 def read_manifest(storage: Storage) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def read_manifest(storage: Storage) -> dict[str, Any]:
         if manifest["format"] == 1 and "checksum" not in manifest:
             is_sound = _has_its_digest(manifest) and _has_its_signature(manifest, storage)
         else:
-            is_sound = manifest.pop("checksum") == _checksum(manifest)
+            is_sound = manifest.pop("checksum") == json_checksum(manifest)
     except Damaged as error:
         raise Damaged(f"{error} {_ADVICE}") from None
     except (AttributeError, KeyError, TypeError):
@@ -46,10 +47,6 @@ def check_code(storage: Storage, manifest: dict[str, Any]) -> None:
             raise Damaged(f"{storage.url(name)} is missing or damaged. {_ADVICE}")
 
 
-def _checksum(content: Any, sort_keys: bool = False) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=sort_keys).encode()).hexdigest()
-
-
 def _has_its_digest(manifest: dict[str, Any]) -> bool:
     """Format 1's digest covers an ensemble's members, blends and thresholds. A student's covers none."""
     if "student" in manifest["members"]:
@@ -63,7 +60,7 @@ def _has_its_digest(manifest: dict[str, Any]) -> bool:
         )
         for name, task in manifest["tasks"].items()
     ]
-    return _checksum(chosen, sort_keys=True)[:32] == manifest["digest"]
+    return json_checksum(chosen, sort_keys=True)[:32] == manifest["digest"]
 
 
 def _has_its_signature(manifest: dict[str, Any], storage: Storage) -> bool:

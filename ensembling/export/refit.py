@@ -50,6 +50,7 @@ def refit(
             members,
             lambda member, task: predictions[task][member],
             finish,
+            learnt_dev=sorted(members),
             saw_holdout=True,
         )
 

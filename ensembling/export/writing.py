@@ -15,6 +15,7 @@ from tunesemble.core.models.spec import AnySpec
 from tunesemble.core.store.folder import FORMAT, StudyFolder
 from tunesemble.core.store.ownership import rewriting
 from tunesemble.core.store.predictions import read_predictions
+from tunesemble.core.store.records import kept_checkpoints
 from tunesemble.core.store.storage import Damaged, Storage, StorageError
 from tunesemble.core.store.stored_model import StoredModel, write_whole
 from tunesemble.core.store.token_store import read_tokenizer
@@ -109,6 +110,17 @@ def write_export(
         finish(path)
         write_manifest(path, manifest)  # Now with the finisher's files.
     return Export(folder.storage.url(name), trust_code=[plugin.sha256 for plugin in plugins])
+
+
+def members_before_dev(folder: StudyFolder, export: Export) -> dict[str, StoredModel | None]:
+    """For each member that learnt dev, the checkpoint that it came from. None if the study has none."""
+    kept = {checkpoint.name: checkpoint for checkpoint in kept_checkpoints(folder.trials())}
+    found = {}
+    for name in export.manifest.get("with_dev", ()):
+        model = StoredModel.of_checkpoint(folder, kept[name]) if name in kept else None
+        # A name is used again after the last trial is deleted.
+        found[name] = model if model and _portable(model) == _portable(export.members[name]) else None
+    return found
 
 
 def store_model(storage: Storage, name: str, spec: AnySpec, weights: bytes, source: Storage) -> StoredModel:

@@ -3,16 +3,18 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunesemble.core.errors import InputError, nearest
+from tunesemble.core.errors import InputError, RunError, nearest
 from tunesemble.core.texts import read_texts
 from tunesemble.ensembling.combine.answers import ANSWERS, check_cutoff
 from tunesemble.ensembling.ensemble import Ensemble
 from tunesemble.ensembling.members import Chunk
+from tunesemble.ensembling.standalone.checksum import json_checksum
 from tunesemble.ensembling.standalone.runtime import Runtime
 
 ROWS_AT_A_TIME = 4096
@@ -27,11 +29,8 @@ class Predictor:
 
     def __init__(self, folder: str | os.PathLike[str], threads: int | None = None) -> None:
         root = Path(folder).resolve()
-        file = root / "export.json"
-        manifest = json.loads(file.read_bytes()) if file.is_file() else {}
-        if "onnx" not in manifest:
-            raise InputError(f"{folder} is not a folder that `tunesemble convert --to onnx` wrote.")
-        self.runtime = Runtime(manifest, lambda name: (root / name).read_bytes(), threads)
+        manifest = _read_manifest(root)
+        self.runtime = Runtime(manifest, partial(_read_file, root), threads)
         self.tasks = manifest["tasks"]
         self.ensembles = {name: Ensemble.from_dict(entry["combiner"]) for name, entry in self.tasks.items()}
         self.classes = {
@@ -68,11 +67,30 @@ class Predictor:
             yield self.ensembles[task].run(Chunk(task, chunk).asker(members))
 
 
+def _read_file(root: Path, name: str) -> bytes:
+    return (root / name).read_bytes()
+
+
+def _read_manifest(root: Path) -> dict[str, Any]:
+    file = root / "export.json"
+    try:
+        manifest = json.loads(file.read_bytes()) if file.is_file() else {}
+    except ValueError:
+        manifest = None
+    if isinstance(manifest, dict) and "onnx" not in manifest:
+        raise InputError(f"{root} is not a folder that `tunesemble convert --to onnx` wrote.")
+    if not isinstance(manifest, dict) or manifest.pop("checksum", None) != json_checksum(manifest):
+        raise RunError(f"{file} is damaged or was edited. Restore it, or convert the export again.")
+    return manifest
+
+
 def choose_task(name: str | None, tasks: dict[str, Any]) -> str:
     if name is None and len(tasks) == 1:
         return next(iter(tasks))
     if name is None:
         raise InputError(f"This export has several tasks, so name one: {', '.join(tasks)}.")
+    if not isinstance(name, str):
+        raise InputError(f"task must be a task's name, not {name!r:.80}. Give pairs as one list of pairs.")
     if name not in tasks:
         raise InputError(f"This export has no task {name!r}. {nearest(name, tasks)}")
     return name

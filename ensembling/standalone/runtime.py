@@ -37,7 +37,7 @@ class Runtime:
     def __init__(self, manifest: dict[str, Any], read: Callable[[str], bytes], threads: int | None) -> None:
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise InputError(f"threads must be a whole number above 0, not {threads!r}.")
-        self.manifest, self._read = manifest, read
+        self.manifest, self._read, self._asked_threads = manifest, read, threads
         self.threads = threads or getattr(os, "process_cpu_count", os.cpu_count)() or 1
         self.session = cache(self._session)
         self.tokenizer = cache(lambda file: Tokenizer(self.read(file).decode()))
@@ -52,6 +52,10 @@ class Runtime:
             for task, plan in member.plans.items()
             for graph in plan.get("encoder", ())
         )
+
+    def __reduce__(self) -> tuple:
+        """Sessions cannot be sent to another process, so it makes its own."""
+        return Runtime, (self.manifest, self._read, self._asked_threads)
 
     def read(self, file: str) -> bytes:
         try:

@@ -42,6 +42,13 @@ def test_an_export_predicts_the_same(old, export):
 
 
 @pytest.mark.slow
+def test_a_converted_export_predicts_the_same(old):
+    model = tunesemble.load(tunesemble.convert(old / "study", "onnx", out=old / "onnx")["folder"])
+    for task in TASKS:
+        assert_predicts_as_released(old, "export", task, model.predict(old / f"{task}-test.csv", task))
+
+
+@pytest.mark.slow
 def test_mlflow_loads_the_export(old, monkeypatch):
     monkeypatch.syspath_prepend(old)  # Only so that MLflow's own change to the path is undone.
     model = import_mlflow().pyfunc.load_model(old / "study/export")

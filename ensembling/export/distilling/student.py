@@ -16,8 +16,6 @@ from tunesemble.core.errors import InputError
 from tunesemble.core.hardware import best_device
 from tunesemble.core.models.spec import ModelSpec
 from tunesemble.core.store.folder import StudyFolder
-from tunesemble.core.store.records import kept_checkpoints
-from tunesemble.core.store.stored_model import StoredModel
 from tunesemble.core.store.study_encoders import StudyEncoders, pin_encoder
 from tunesemble.core.store.token_store import read_encoded, read_tokenizer
 from tunesemble.core.training.fitted_heads import StartingPoint
@@ -25,6 +23,7 @@ from tunesemble.core.training.trainer import Trainer
 from tunesemble.ensembling.export.distilling.judging import Shares
 from tunesemble.ensembling.export.distilling.soups import FORM_KEYS, average, moved, rounded, soup_spec
 from tunesemble.ensembling.export.serving import Export
+from tunesemble.ensembling.export.writing import members_before_dev
 
 PROGRESS_SECONDS = 0.5
 # Of the usual length, for a student that starts from tuned weights.
@@ -55,12 +54,10 @@ def as_teacher(export: Export) -> Export:
 
 def before_dev(folder: StudyFolder, export: Export) -> Export:
     """With its members as they were chosen. A student of those that learnt dev could not be judged on it."""
-    kept, blind = {each.name: each for each in kept_checkpoints(folder.trials())}, copy(export)
-    blind.members = dict(export.members)
-    for name in export.manifest.get("with_dev", ()):
-        if name not in kept or folder.trial(kept[name].trial).spec.tasks != export.members[name].spec.tasks:
-            raise InputError(f"{name}, which the export was made from, is gone. Run `export` first.")
-        blind.members[name] = StoredModel.of_checkpoint(folder, kept[name])
+    blind = copy(export)
+    blind.members = export.members | members_before_dev(folder, export)
+    if gone := [name for name, model in blind.members.items() if model is None]:
+        raise InputError(f"{gone[0]}, which the export was made from, is gone. Run `export` first.")
     return blind
 
 

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save as save_arrays
 from safetensors.torch import save
 from sklearn.utils import murmurhash3_32
+from support.cli import printed_by
 from support.encoder_families import make_family
 from support.studies import make_tables, snapshot
 
@@ -202,6 +204,7 @@ def test_transformers_gives_the_exports_answers(family, tmp_path, name, pooling,
     expected = export.ensembles[task].scorable(table.filter(like="probability").to_numpy())
     np.testing.assert_allclose(logits.sigmoid() if task == "tags" else logits.softmax(1), expected, atol=1e-4)
     assert tuple(model.config.id2label.values()) == TASKS[task].classes
+    assert len({file.stat().st_mode for file in (tmp_path / "stock").iterdir()}) == 1
 
 
 def test_transformers_says_how_to_get_a_plain_model(family, tmp_path):
@@ -241,6 +244,38 @@ print(json.dumps([answers, tunesemble.load(".").predict({PAIRS!r}, "score")["pre
         )
         < 0.01
     )
+
+
+def test_the_predictor_refuses_bad_input_and_an_edited_manifest(converted, tmp_path):
+    for texts, task, message in [
+        (FRESH["topic"], "topic", "not a DataFrame"),
+        ("good", "topic", "not a str"),
+        (["good", None], "topic", "Item 2"),
+        (["good", "a\ud800"], "topic", "Item 2 is not valid Unicode"),
+        (["good"], ["same"], "one list of pairs"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Predictor(converted).predict(texts, task)
+    text = (converted / "export.json").read_text()
+    for edited in (text.replace('"food"', '"drink"'), text[:-9], "[]"):
+        (tmp_path / "export.json").write_text(edited)
+        with pytest.raises(RunError, match="damaged or was edited"):
+            Predictor(tmp_path)
+
+
+def test_a_loaded_model_can_be_sent_to_another_process(converted):
+    for model in (Predictor(converted), tunesemble.load(converted)):
+        expected = model.predict(PAIRS, "score")
+        assert np.array_equal(pickle.loads(pickle.dumps(model)).predict(PAIRS, "score"), expected)
+
+
+def test_the_command_fills_an_empty_folder_without_replacing_it(family, tmp_path, monkeypatch):
+    export = export_of(tmp_path / "export", encoder_member(family("bert"), tasks=["topic"]))
+    (tmp_path / "here").mkdir(mode=0o700)
+    monkeypatch.chdir(tmp_path / "here")
+    assert json.loads(printed_by("convert", export, "--to", "onnx", "-o", ".", "--json"))["to"] == "onnx"
+    assert (tmp_path / "here").stat().st_mode & 0o777 == 0o700
+    assert_same_predictions(export, ".")
 
 
 def test_the_joined_modules_do_not_share_a_name():

@@ -76,6 +76,13 @@ def test_members_learn_from_dev_and_a_refit_from_the_holdout_too(copy):
     assert likelihood(refitted.members[TFIDF], holdout) > likelihood(export.members[TFIDF], holdout) + 0.04
     assert refitted.evaluate(make_tables(200, seed=5)["topic"], "topic")["score"] > 0.8
 
+    # Both have memorised dev, so int8 is judged on the checkpoints that they came from.
+    judged = [
+        tunesemble.convert(copy / name, "onnx", out=copy.parent / name, int8=True, max_loss=1)
+        for name in ("export", "refit")
+    ]
+    assert judged[0]["tasks"] == judged[1]["tasks"] and "as they were before" in judged[1]["notes"][0]
+
 
 def test_the_holdout_teaches_the_export_nothing(exported, copy):
     for file in [*copy.rglob("*.with-dev.*"), *copy.glob("sealed/*-holdout.parquet")]:
