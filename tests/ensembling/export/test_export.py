@@ -99,9 +99,9 @@ def test_a_comparison_goes_in_chunks_and_a_shared_member_predicts_once(finished,
     whole = tunesemble.evaluate(export, FRESH["score"], "score")
     calls, predict = [], StoredEncoder.predict
 
-    def counted(model, task, examples, tokens):
+    def counted(model, task, examples, *others):
         calls.append(len(examples))
-        return predict(model, task, examples, tokens)
+        return predict(model, task, examples, *others)
 
     for name, value in {"SHORTEST_TEXT": 1, "LONGEST_TEXT": 1, "CHUNK_CHARACTERS": 50}.items():  # 25 pairs
         monkeypatch.setattr(f"tunesemble.ensembling.export.committee.{name}", value)
