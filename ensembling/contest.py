@@ -116,7 +116,9 @@ def hold_contest(dev: Dev, asked: Setting, calibrate: bool) -> Ensemble:
         ),
         "best_single": _best_single(dev, expert),
         "gain": gain.to_dict(),
-        "optimism": None if score["score"] is None else optimism,
+        "optimism": None
+        if score["score"] is None
+        else round(optimism, 12),  # Sums differ in their last bits.
         "by_size": _by_size(dev, asked._replace(combiner=name), winner),
         "frontier": _frontier(dev, asked._replace(combiner=name), winner),
         "classes": kind.report(predictions, sample.labels),

@@ -65,4 +65,4 @@ def show(result: dict[str, Any]) -> None:
             f"Out of fold: {ranged(contest.dev)}. "
             f"Gain over the best single checkpoint: {ranged(contest.gain, '+')}."
         )
-        say(f"The in-sample score overestimates by about {number(round(contest.optimism or 0, 12))}.\n")
+        say(f"The in-sample score overestimates by about {number(contest.optimism)}.\n")

@@ -47,7 +47,7 @@ def out(tmp_path_factory):
         space={},
     )
     search_without_ray(open_folder(study, top / "out", searching=True))
-    tunesemble.ensemble(top / "out", combiner="average", max_members=4)
+    tunesemble.ensemble(top / "out", combiner="average", max_members=4, cascade=False)
     tunesemble.export(top / "out")
     return top / "out"
 
