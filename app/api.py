@@ -244,8 +244,8 @@ def ensemble(
     from tunesemble.stages import ensemble_only
 
     given = {"combiner": combiner, "max_members": max_members, "max_total": max_total, "folds": folds}
-    given |= {"max_cost": max_cost, "cascade": cascade}
-    return ensemble_only(folder, {key: value for key, value in given.items() if value is not None})
+    costs = {"max_cost": max_cost, "cascade": cascade}
+    return ensemble_only(folder, {key: value for key, value in (given | costs).items() if value is not None})
 
 
 @refuses_windows

@@ -161,9 +161,10 @@ def _entry(dev: Dev, blends: dict[int, Blend], budget: float, cascades: dict[str
         else:
             combined[rows] = blends[fold].combine(sample.predictions[np.ix_(blends[fold].members, rows)])
 
-    thresholds = dict.fromkeys(blends, kind.fit_threshold(sample, combined, sample.labels))
+    from_all_rows = kind.fit_threshold(sample, combined, sample.labels)
+    thresholds: dict[int, Threshold] = dict.fromkeys(blends, from_all_rows)
     # A metric of ranks is blind to one threshold, but a different one in each fold would mix its order.
-    if thresholds[ALL_ROWS] is not None and metric.threshold:
+    if from_all_rows is not None and metric.threshold:
         for fold, rows in held_out.items():
             thresholds[fold] = kind.fit_threshold(sample, combined[~rows], sample.labels[~rows])
 

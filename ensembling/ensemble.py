@@ -117,8 +117,8 @@ class Ensemble:
         """The inverse of `to_dict`. One that was stored without a calibration predicts without one."""
         calibration = stored.get("calibration") and Calibration(**stored["calibration"])
         cascade = stored.get("cascade") and [Stage(**stage) for stage in stored["cascade"]]
-        parts = {"blend": Blend(**stored["blend"]), "calibration": calibration, "cascade": cascade}
-        return cls(**stored | parts)
+        blend = Blend(**stored["blend"])
+        return cls(**{**stored, "blend": blend, "calibration": calibration, "cascade": cascade})
 
     def _combine_all(self, predictions: ArrayLike) -> np.ndarray:
         return self.combine(_of_models(predictions, self.models)[self.members])

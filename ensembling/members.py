@@ -10,7 +10,9 @@ from tunesemble.ensembling.ensemble import Ask
 
 
 class Member(Protocol):
-    sha256: str  # Members with the same one predict alike.
+    @property
+    def sha256(self) -> str:
+        """Members with the same one predict alike."""
 
     def predict(
         self, task: str, examples: Texts, shared: dict[Any, Any] | None = None, rows: np.ndarray | None = None

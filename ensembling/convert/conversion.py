@@ -151,8 +151,8 @@ def _to_onnx(export: Export, rows: dict[str, pd.DataFrame], draft: Path) -> None
         except Exception as error:  # onnxruntime's have no common class.
             raise RunError(f"onnxruntime cannot run the converted model: {error}") from error
         theirs = member_predictions(name, export.committee(name).members, rows[name])
-        for member, *both in zip(export.manifest["tasks"][name]["members"], ours, theirs, strict=True):
-            require_same(*both, task, f"In ONNX, {member} does not reproduce the export's predictions")
+        for member, new, old in zip(export.manifest["tasks"][name]["members"], ours, theirs, strict=True):
+            require_same(new, old, task, f"In ONNX, {member} does not reproduce the export's predictions")
 
 
 def _to_transformers(export: Export, task: Task, rows: pd.DataFrame, draft: Path) -> list[str]:

@@ -159,7 +159,7 @@ def _final_head(head: Any, task: Task, ensemble: Ensemble) -> tuple[Tensor, Tens
 def _pad_token(member: StoredEncoder) -> str:
     backend = member.tokenizer.backend
     known = (name for name in ("[PAD]", "<pad>") if backend.token_to_id(name) is not None)
-    return next(known, backend.id_to_token(member.tokenizer.close[-1]))  # It is masked, so any will do.
+    return next(known, str(backend.id_to_token(member.tokenizer.close[-1])))  # It is masked, so any will do.
 
 
 def _fill(layer: Any, weight: Tensor | float) -> None:
