@@ -19,6 +19,8 @@ FOLDS = 5
 ENOUGH_HELD_OUT = 500
 # A weaker penalty must lower the loss by this share. On many rows a warm start may take no step, and tie.
 LEAST_GAIN = 1e-3
+# A penalty leaves logits too small, most of all with many classes. These are the factors that may undo that.
+SHARPNESSES = (1.0, 1.15, 1.3, 1.5, 1.75)
 # Without training rows, a class gets a logit that never wins, and that float16 can hold.
 ABSENT_CLASS_BIAS = -30.0
 
@@ -35,6 +37,7 @@ class Linear:
 
     weight: np.ndarray  # [outputs, features]
     bias: np.ndarray  # [outputs]
+    sharpness: float = 1.0  # The logits, times this, did best on held-out rows. `predict` does not apply it.
 
     def predict(self, features: Any, task: Task) -> np.ndarray:
         from scipy.special import softmax
@@ -61,12 +64,16 @@ def fit_cross_validated(
     mean = features.mean(0)
     scale = np.sqrt(features.var(0).sum()) or 1.0
     scaled = (features - mean) / scale
-    fitted = fit_linear(scaled, labels, task, balanced, _best_penalty(scaled, labels, task, weights), weights)
+    penalty, sharpness = _cross_validate(scaled, labels, task, weights)
+    fitted = fit_linear(scaled, labels, task, balanced, penalty, weights)
     weight = fitted.weight / scale
-    return Linear(weight, fitted.bias - weight @ mean)
+    return Linear(weight, fitted.bias - weight @ mean, sharpness)
 
 
-def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task, weights: Weights) -> float:
+def _cross_validate(
+    features: np.ndarray, labels: np.ndarray, task: Task, weights: Weights
+) -> tuple[float, float]:
+    """The best penalty, and then the best sharpness."""
     # Dealt in order of label, so that every fold has its share of each class.
     order = np.argsort(labels, kind="stable") if labels.ndim == 1 else np.lexsort(labels.T)
     folds = np.argsort(order, kind="stable") % FOLDS
@@ -75,16 +82,22 @@ def _best_penalty(features: np.ndarray, labels: np.ndarray, task: Task, weights:
     paths = [
         _path(features[~rows], labels[~rows], task, False, PENALTIES, weights[~rows]) for rows in held_out
     ]
-    best, lowest = PENALTIES[0], np.inf
-    for penalty, *fits in zip(PENALTIES, *paths, strict=True):
-        loss = sum(
+
+    def loss_of(fits: list[Linear], sharpness: float = 1.0) -> float:
+        sharpened = (Linear(sharpness * fit.weight, sharpness * fit.bias) for fit in fits)
+        return sum(
             weights[rows] @ _losses(fit.predict(features[rows], task), labels[rows])
-            for fit, rows in zip(fits, held_out, strict=True)
+            for fit, rows in zip(sharpened, held_out, strict=True)
         )
-        if loss > (1 - LEAST_GAIN) * lowest:
+
+    best, best_fits, lowest = PENALTIES[0], [], np.inf
+    for penalty, *fits in zip(PENALTIES, *paths, strict=True):
+        if (loss := loss_of(fits)) > (1 - LEAST_GAIN) * lowest:
             break
-        best, lowest = penalty, loss
-    return best
+        best, best_fits, lowest = penalty, fits, loss
+    if task.kind != "classification":
+        return best, 1.0
+    return best, min(SHARPNESSES, key=lambda sharpness: loss_of(best_fits, sharpness))
 
 
 def _losses(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -78,9 +78,12 @@ class StartingPoint:
                 weights = None if weights is None else np.append(weights, extra.weights)  # type: ignore[arg-type]
             features = self.model.head(place).features(torch.tensor(pooled).float()).numpy()
             linear = fit_cross_validated(features, labels, task, weighting == "balanced", weights)
-            return {"weight": linear.weight, "bias": linear.bias}
+            return {"weight": linear.weight, "bias": linear.bias, "sharpness": np.array([linear.sharpness])}
 
-        return self._cached(place, f"head-{weighting}", fit) if extra is None else fit()
+        head = self._cached(place, f"linear-{weighting}", fit) if extra is None else fit()
+        # Fine-tuning makes a head confident. Without it, a timid one would get too little weight in a blend.
+        sharpness = 1.0 if self.spec.recipe.epochs else head["sharpness"].item()
+        return {name: sharpness * head[name] for name in ("weight", "bias")}
 
     def _embed(self, place: int, train: Encoded, seconds: float) -> dict[str, np.ndarray]:
         enough = max(MOST_ROWS, ROWS_PER_CLASS * len(self.spec.tasks[place].classes))

@@ -6,6 +6,7 @@ import pytest
 from scipy.sparse import hstack
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from support.training import tasks_and_examples
 
 from tunesemble.core.config.task import Task
@@ -57,6 +58,15 @@ def test_a_penalty_that_only_ties_is_not_taken(monkeypatch):
     monkeypatch.setattr(LogisticRegression, "fit", stalling)
     fit_cross_validated(*blobs(5, 100, 0.3), task_of(5), balanced=False)
     assert used[-1] == 1
+
+
+def test_sharpness_undoes_the_timidity_that_a_penalty_leaves(monkeypatch):
+    monkeypatch.setattr("tunesemble.core.models.linear.PENALTIES", (1.0,))
+    features, labels = blobs(40, 3000, 1.2)
+    fitted, task = fit_cross_validated(features[:200], labels[:200], task_of(40), False), task_of(40)
+    plain = fitted.predict(features[200:], task)
+    sharp = plain**fitted.sharpness / (plain**fitted.sharpness).sum(1, keepdims=True)
+    assert log_loss(labels[200:], sharp) < log_loss(labels[200:], plain)
 
 
 @pytest.mark.parametrize("present", [[0, 2], [1, 2, 4]])
