@@ -11,7 +11,7 @@ from tunesemble.core.store.records import Checkpoint, Trial, signed_score, store
 from tunesemble.core.training.cost import HEAD_SECONDS, retraining_seconds
 from tunesemble.search.cluster_use import trains_on_cluster_gpus
 
-FIXED_SECONDS = 5.0
+FIXED_SECONDS = 8.0
 # On a cluster the export goes to a GPU, and so runs at the checkpoints' speed. But a worker must first start.
 HANDOVER_SECONDS = 30.0
 # A member's weights are read, checked, copied and loaded.
