@@ -15,7 +15,7 @@ Loss = Callable[[list[int], np.ndarray], np.ndarray]
 
 CHUNK_VALUES = 65_536  # candidates go through in chunks that stay in the processor's cache
 RARE_ROWS = 5  # added to each label's, so that one with a row or two does not decide the loss
-# Twice the work must lower the smooth loss by this times ln 2. At .005 a multi-label task lost real score.
+# Twice the work must lower the smooth loss by this times ln 2.
 PRICE = 0.002
 FEW_CLASSES = 8  # up to here a running maximum is several times faster than argmax
 
